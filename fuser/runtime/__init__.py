@@ -1,0 +1,1 @@
+"""What runs a plan: the disk cache, argument packing and the CUDA driver."""
