@@ -1,0 +1,132 @@
+"""Functions that build nodes, applying torch's rules for broadcasting and type promotion."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+import torch
+
+from fuser.ir.arithmetic import Cast, Copy, Detach, Elementwise, Kind, MultiplySum, find_function
+from fuser.ir.dtypes import HALF, compute_dtype, promote, python_dtype
+from fuser.ir.errors import IRError
+from fuser.ir.node import Constant, Iota, Node, Number, Scalar
+from fuser.ir.views import Broadcast, Expand, Permute, Reshape, Slice
+
+Operand: TypeAlias = Node | Number
+
+_ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "mul": "bitwise_and", "minimum": "bitwise_and"}
+_EXACT_ON_INTEGERS = ("floor", "ceil", "round", "trunc")
+
+
+def constant(value: Number, dtype: torch.dtype) -> Node:
+    """A 0-d tensor of `dtype`."""
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise IRError(f"the constant {value} does not fit in int64")
+    exact = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else torch.int64, device="cpu")
+    return Node(Constant(exact.to(dtype).item(), dtype))
+
+
+def iota(length: int) -> Node:
+    """The int64 values 0, 1, ... up to `length`."""
+    return Node(Iota(length))
+
+
+def result_dtype(*operands: Operand) -> torch.dtype:
+    """The dtype that torch promotes these operands to."""
+    ranks: list[list[torch.dtype]] = [[], [], []]
+    for x in operands:
+        if not isinstance(x, Node):
+            ranks[2].append(python_dtype(type(x)))
+        elif isinstance(x.op, Scalar):
+            ranks[2].append(python_dtype(float))
+        else:
+            ranks[0 if x.ndim else 1].append(x.dtype)
+    return promote(ranks)
+
+
+def elementwise(name: str, *operands: Operand) -> Node:
+    """Apply one of `FUNCTIONS` to nodes and Python numbers, such as `elementwise("add", x, 1.0)`."""
+    function = find_function(name, len(operands))
+    dtype = result_dtype(*(operands[1:] if name == "where" else operands))
+    if not dtype.is_floating_point:
+        if name in _EXACT_ON_INTEGERS:
+            return copy(as_node(operands[0], dtype))
+        if function.kind is Kind.FLOAT:
+            dtype = torch.get_default_dtype()
+        elif dtype == torch.bool:
+            name = _ON_BOOLS.get(name, name)
+    op = Elementwise(name, dtype)
+    inputs = list(map(as_node, operands, op.operand_dtypes()))
+    if function.compares and dtype in HALF:  # torch compares rounded values, so bfloat16(0.1) == 0.1 holds.
+        inputs = [cast(x, dtype) for x in inputs]
+    rank = max(x.ndim for x in inputs)
+    return Node(op, *(with_rank(x, rank) if x.ndim else x for x in inputs))
+
+
+def as_node(x: Operand, dtype: torch.dtype) -> Node:
+    """A node as it is, or a number as a constant of `dtype`."""
+    return x if isinstance(x, Node) else constant(x, dtype)
+
+
+def cast(x: Node, dtype: torch.dtype) -> Node:
+    """Round `x` to `dtype`, whether or not its neighbours fuse."""
+    return Node(Cast(dtype), x)
+
+
+def copy(x: Node, contiguous: bool = False) -> Node:
+    return Node(Copy(contiguous), x)
+
+
+def detach(x: Node) -> Node:
+    return Node(Detach(), x)
+
+
+def fused_multiply_sum(a: Node, b: Node, axes: Iterable[int], dtype: torch.dtype | None = None) -> Node:
+    """The sum of `a * b` over `axes`. The result is fp32 for 16-bit operands unless `dtype` says otherwise."""
+    op = MultiplySum(tuple(sorted(find_axis(axis, a) for axis in axes)), dtype or compute_dtype(a.dtype))
+    return Node(op, a, b)
+
+
+def broadcast(x: Node, new_axes: Iterable[bool]) -> Node:
+    """Insert an axis of size 1 wherever `new_axes` is true."""
+    return Node(Broadcast(tuple(map(bool, new_axes))), x)
+
+
+def with_rank(x: Node, rank: int) -> Node:
+    """Add leading axes of size 1, as broadcasting does."""
+    return broadcast(x, [True] * (rank - x.ndim) + [False] * x.ndim) if x.ndim < rank else x
+
+
+def expand(x: Node, shape: Sequence[int]) -> Node:
+    """Stretch `x` to `shape`; -1 keeps an axis as it is."""
+    x = with_rank(x, len(shape))
+    kept = (old if new == -1 else new for old, new in zip(x.shape, shape, strict=False))
+    return Node(Expand(tuple(kept)), x)
+
+
+def permute(x: Node, order: Iterable[int]) -> Node:
+    return Node(Permute(tuple(find_axis(axis, x) for axis in order)), x)
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    """Give `x` another shape; one size may be -1."""
+    known = -math.prod(shape)
+    if list(shape).count(-1) == 1 and known > 0 and x.numel % known == 0:
+        shape = [x.numel // known if extent == -1 else extent for extent in shape]
+    return Node(Reshape(tuple(shape)), x)
+
+
+def slice_axis(x: Node, axis: int, window: slice) -> Node:
+    """`x[..., window, ...]` on one axis, with Python's rules for missing and negative bounds."""
+    axis = find_axis(axis, x)
+    if window.step is not None and window.step < 1:
+        raise IRError(f"a slice of {x} needs a positive step, not {window.step}")
+    return Node(Slice(axis, range(*window.indices(x.shape[axis]))), x)
+
+
+def find_axis(axis: int, x: Node, extra: int = 0) -> int:
+    """Resolve a possibly negative axis of `x`, or of `x` with `extra` more axes."""
+    rank = x.ndim + extra
+    if not -rank <= axis < rank:
+        raise IRError(f"axis {axis} is out of range for {x}")
+    return axis % rank

@@ -1,0 +1,86 @@
+"""Rewrites that run before scheduling. Each takes a fusion and returns a new one; unread nodes drop out."""
+
+from collections.abc import Iterator, Sequence
+
+from fuser.ir import build
+from fuser.ir.arithmetic import Cast, Copy, Detach, MultiplySum, common_shape
+from fuser.ir.dtypes import HALF
+from fuser.ir.fusion import Fusion
+from fuser.ir.node import Constant, Input, Node, Scalar, View
+from fuser.ir.views import Permute
+
+
+def fold_empty_sums(fusion: Fusion) -> Fusion:
+    """A sum of no terms is zero, and needs no matmul."""
+
+    def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
+        if isinstance(node.op, MultiplySum) and 0 in common_shape(node.op.name, inputs):
+            return build.copy(build.expand(build.constant(0, node.dtype), node.shape), contiguous=True)
+        return None
+
+    return fusion.rebuilt(rule)
+
+
+def merge_permutes(fusion: Fusion) -> Fusion:
+    """Two permutes in a row are one, which is often no permute at all, as in `x @ w.T`."""
+
+    def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
+        if isinstance(node.op, Permute) and isinstance(first := inputs[0].op, Permute):
+            return build.permute(inputs[0].inputs[0], [first.order[axis] for axis in node.op.order])
+        return None
+
+    return fusion.rebuilt(rule)
+
+
+def drop_identities(fusion: Fusion) -> Fusion:
+    """Remove ops that change no value. Gradients come from the fusion as written, so `detach` is one of them."""
+
+    graph = fusion.graph()
+
+    def only_feeds_matmuls(node: Node) -> bool:
+        return all(isinstance(x.op, MultiplySum) or (x.base is not x and only_feeds_matmuls(x)) for x in graph[node])
+
+    def is_identity(node: Node, x: Node) -> bool:
+        match node.op:
+            case Copy(contiguous):  # Elsewhere a contiguous copy decides the strides of what follows.
+                return not contiguous or only_feeds_matmuls(node)
+            case Permute(order):
+                return list(order) == sorted(order)
+            case View():
+                return node.shape == x.shape
+            case Cast(dtype):
+                return dtype == x.dtype and (dtype not in HALF or isinstance(x.base.op, Input | Cast | Constant))
+        return isinstance(node.op, Detach)
+
+    def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
+        # A result keeps the op that gives it memory of its own.
+        kept = node in results or not inputs or isinstance(inputs[0].op, Scalar)
+        return inputs[0] if not kept and is_identity(node, inputs[0]) else None
+
+    results = {x.base for x in fusion.results}
+    return fusion.rebuilt(rule)
+
+
+def share_common_nodes(fusion: Fusion) -> Fusion:
+    """Compute equal nodes once. Equal results stay apart, since the caller may overwrite one of them."""
+    results = {x.base for x in fusion.results}
+    seen: dict[object, Node] = {}
+
+    def rule(node: Node, inputs: Sequence[Node]) -> Node:
+        key = node.op, repr(node.op), *inputs  # The text tells 0.0 from -0.0.
+        if key not in seen or node in results:
+            seen[key] = Node(node.op, *inputs)
+        return seen[key]
+
+    return fusion.rebuilt(rule)
+
+
+PASSES = (fold_empty_sums, merge_permutes, drop_identities, share_common_nodes)
+
+
+def run_passes(fusion: Fusion) -> Iterator[tuple[str, Fusion]]:
+    """Verify a fusion, then yield each pass's name and the fusion after it."""
+    fusion.verify()
+    for rewrite in PASSES:
+        fusion = rewrite(fusion)
+        yield rewrite.__name__, fusion
