@@ -1,0 +1,69 @@
+"""What a tiled kernel needs to know about its tensors at compile time. Sizes and strides are left for run time."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from fuser.ir import Fusion
+from fuser.schedulers.segment import COUNTER, Segment, Window
+
+
+@dataclass(frozen=True)
+class Access:
+    """How a tile of an iteration space of shape (*batch, rows, columns) touches one tensor."""
+
+    name: str
+    dtype: torch.dtype
+    row_stride: int | None
+    """0 if the tensor is the same in every row, or None for a run-time stride."""
+    column_stride: int | None
+    """0 if the tensor is the same in every column, 1 if it is contiguous, or None for a run-time stride."""
+    batched: bool
+    vector: int
+    """How many neighbouring columns one aligned instruction can move."""
+    is_counter: bool = False
+
+    @classmethod
+    def of(cls, name: str, window: Window, is_write: bool) -> Access:
+        *batch, row_stride, column_stride = window.strides
+        columns = window.layout.shape[-1]
+        vector = math.gcd(window.alignment(-1) // window.element_bytes, columns) if column_stride == 1 else 1
+        return cls(
+            name,
+            window.buffer.dtype,
+            None if row_stride or is_write else 0,
+            column_stride if column_stride in (0, 1) and (column_stride or not is_write) else None,
+            any(batch),
+            max(vector, 1),
+            window.buffer is COUNTER,
+        )
+
+    @property
+    def varies_by_row(self) -> bool:
+        return self.row_stride != 0
+
+    @property
+    def varies_by_column(self) -> bool:
+        return self.column_stride != 0
+
+
+@dataclass(frozen=True)
+class TileProgram:
+    """A segment of shape (*batch, rows, columns), less everything that may change without a recompilation."""
+
+    body: Fusion
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    batch_rank: int
+
+    @classmethod
+    def of(cls, segment: Segment) -> TileProgram:
+        return cls(
+            segment.body,
+            tuple(Access.of(name, window, is_write=False) for name, window in segment.reads.items()),
+            tuple(Access.of(name, window, is_write=True) for name, window in segment.writes.items()),
+            len(segment.shape) - 2,
+        )

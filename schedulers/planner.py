@@ -1,0 +1,75 @@
+"""From a fusion to scheduled kernels: rewrite, split into segments, and hand each segment to its scheduler."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+from fuser.ir import Fusion, Node, run_passes
+from fuser.ir.errors import ScheduleError
+from fuser.schedulers.choice import Schedule
+from fuser.schedulers.matmul import MatmulSchedule, ScheduledMatmul, analyse, refuse_matmul, schedule_matmul
+from fuser.schedulers.pointwise import PointwiseSchedule, ScheduledPointwise, schedule_pointwise
+from fuser.schedulers.segment import Buffer, Segment, Window
+from fuser.schedulers.segmenter import split
+from fuser.schedulers.target import Target
+
+Pins: TypeAlias = Schedule | Mapping[int, Schedule] | None
+"""One schedule for every kernel of its pattern, or schedules by kernel index."""
+
+S = TypeVar("S", bound=Schedule)
+
+
+@dataclass(frozen=True)
+class LeftToTorch:
+    """A matmul that no scheduler takes."""
+
+    segment: Segment
+    notes: tuple[str, ...]
+
+
+Step: TypeAlias = ScheduledMatmul | ScheduledPointwise | LeftToTorch
+
+
+@dataclass(frozen=True)
+class ScheduledFusion:
+    fusion: Fusion
+    """The fusion after the rewrite passes."""
+    steps: tuple[Step, ...]
+    outputs: tuple[Window, ...]
+
+
+def schedule_fusion(fusion: Fusion, arguments: Mapping[Node, Buffer], target: Target, pins: Pins) -> ScheduledFusion:
+    """A pure function of its arguments. `arguments` has a buffer for each tensor input."""
+    *_, (_, fusion) = run_passes(fusion)
+    segmentation = split(fusion, arguments, lambda matmul: refuse_matmul(matmul.inputs[0].dtype, target) is None)
+    steps: list[Step] = []
+
+    def add_pointwise(segment: Segment) -> None:
+        steps.append(schedule_pointwise(segment, target, _pinned(pins, len(steps), PointwiseSchedule)))
+
+    for segment in segmentation.segments:
+        if not segment.operands:
+            add_pointwise(segment)
+        elif refusal := refuse_matmul(segment.windows[0].buffer.dtype, target):
+            if isinstance(pins, MatmulSchedule) or (isinstance(pins, Mapping) and len(steps) in pins):
+                raise ScheduleError(f"kernel {len(steps)} has a pinned schedule, but {refusal.reason}")
+            steps.append(LeftToTorch(segment, (refusal.reason,)))
+        else:
+            problem = analyse(segment)
+            for copy in problem.copies:
+                add_pointwise(copy)
+            steps.append(schedule_matmul(problem, target, _pinned(pins, len(steps), MatmulSchedule)))
+
+    # With empty tensors there may be nothing to run, whatever was pinned.
+    if isinstance(pins, Mapping) and steps and (unknown := set(pins) - set(range(len(steps)))):
+        raise ScheduleError(f"a schedule is pinned for kernel {unknown.pop()!r}, but the plan has {len(steps)} kernels")
+    return ScheduledFusion(fusion, tuple(steps), tuple(segmentation.outputs))
+
+
+def _pinned(pins: Pins, index: int, kind: type[S]) -> S:
+    pin = pins.get(index) if isinstance(pins, Mapping) else pins
+    if isinstance(pin, kind):
+        return pin
+    if pin is not None and isinstance(pins, Mapping):
+        raise ScheduleError(f"kernel {index} takes a {kind.__name__}, but is pinned to {pin}")
+    return kind()
