@@ -1,0 +1,69 @@
+"""From a recipe to numba source, and from that source to a cubin. Importing this module imports numba."""
+
+import inspect
+import linecache
+import re
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Any
+
+from fuser.codegen import vocabulary
+from fuser.codegen.builder import Builder
+from fuser.codegen.emitters.matmul import emit_matmul
+from fuser.codegen.emitters.pointwise import emit_pointwise
+from fuser.codegen.ptxas import Binary, assemble
+from fuser.codegen.recipe import Entry, Recipe
+from fuser.codegen.vocabulary.numba_bridge import compile_to_ptx
+from fuser.ir.errors import CompileError
+from fuser.schedulers.matmul.scheduler import MatmulDesign
+from fuser.schedulers.target import Target
+
+_WORDS = [name for name, value in vars(vocabulary).items() if not inspect.ismodule(value)]
+
+
+def emit(recipe: Recipe) -> str:
+    """A Python module whose last definition is the kernel."""
+    design, entry = recipe.design, recipe.entry
+    is_matmul = isinstance(design, MatmulDesign)
+    name = f"{design.program.body.name}_{'matmul' if is_matmul else 'pointwise'}"
+    k = Builder(f"A kernel that fuser generated for {recipe.target.arch}.", _WORDS)
+    with k.function(name, list(entry.parameters)) as (_, values):
+        parameters = dict(zip(entry.parameters, values, strict=True))
+        if isinstance(design, MatmulDesign):
+            emit_matmul(k, parameters, design, entry.tensor_maps)
+        else:
+            emit_pointwise(k, parameters, design, entry.parameters["rows"], recipe.target.overlaps_launches)
+    return k.source()
+
+
+def build(recipe: Recipe) -> Binary:
+    source = emit(recipe)
+    filename = f"<fuser kernel {sha256(source.encode()).hexdigest()[:12]}>"
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # For tracebacks.
+    module: dict[str, Any] = {"__name__": "fuser_kernel"}
+    exec(compile(source, filename, "exec"), module)
+    *_, kernel = module.values()
+    return compile_kernel(kernel, recipe.entry, recipe.target)
+
+
+def compile_kernel(kernel: Callable[..., None], entry: Entry, target: Target) -> Binary:
+    """Compile a function written in the vocabulary, whether generated or by hand."""
+    capability = (*target.capability, "a") if target.is_hopper else target.capability
+    bounds = (entry.threads, entry.blocks_per_sm) if entry.blocks_per_sm else (entry.threads,)
+    ptx = compile_to_ptx(kernel, list(entry.parameters.values()), capability, bounds)
+    return assemble(_finish_entry(ptx, f"fuser_{kernel.__name__}", entry), target.arch)
+
+
+def _finish_entry(ptx: str, name: str, entry: Entry) -> str:
+    """Add what numba cannot declare, by-value tensor maps and the cluster size, and a name fit for a profiler."""
+    ptx = ptx.replace(re.findall(r"\.entry (\w+)", ptx)[0], name)
+    for index in map(list(entry.parameters).index, entry.tensor_maps):
+        parameter = f"{name}_param_{index}"
+        ptx = re.sub(rf"\.param \.[ub]64 {parameter}\b", f".param .align 64 .b8 {parameter}[128]", ptx)
+        address = rf"mov.u64 \1, {parameter}; cvta.param.u64 \1, \1;"
+        ptx = re.sub(rf"ld\.param\.[ub]64\s+(%\w+), \[{parameter}\];", address, ptx)
+        if f"{parameter}[128]" not in ptx or re.search(rf"\[{parameter}\b", ptx):
+            raise CompileError(f"NVVM declared or read the tensor map {parameter} in a way that fuser does not know")
+    if entry.cluster > 1:
+        ptx = re.sub(r"\.entry [^)]*\)", rf"\g<0>\n.reqnctapercluster {entry.cluster}, 1, 1", ptx, count=1)
+    return ptx

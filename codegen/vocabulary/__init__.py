@@ -1,0 +1,78 @@
+"""The words that kernels are written in. Only this package touches llvmlite, PTX or numba's internals."""
+
+from fuser.codegen.formats import BF16, F16, F32, F64, I8, I16, I32, I64, PRED, U8, U32, U64
+from fuser.codegen.vocabulary.convert import CONVERSIONS
+from fuser.codegen.vocabulary.functions import (
+    absolute,
+    ceil,
+    cos,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    floor_divide,
+    gelu,
+    gelu_tanh,
+    log,
+    log1p,
+    log2,
+    maximum,
+    minimum,
+    power,
+    reciprocal,
+    relu,
+    remainder,
+    round_even,
+    rsqrt,
+    sigmoid,
+    silu,
+    sin,
+    sqrt,
+    tanh,
+    trunc,
+    where,
+)
+from fuser.codegen.vocabulary.layout import fragment, strips
+from fuser.codegen.vocabulary.memory import load, positions, prefetch, store, take
+from fuser.codegen.vocabulary.staging import primitive
+from fuser.codegen.vocabulary.threads import (
+    await_turn,
+    block_count,
+    block_index,
+    block_sync,
+    cluster_sync,
+    divide,
+    elect_one,
+    give_turn,
+    grow_registers,
+    lane_index,
+    next_stage,
+    overlap_launches,
+    shared_base,
+    shrink_registers,
+    skip_stages,
+    thread_index,
+    walk_bands,
+    warp_index,
+)
+from fuser.codegen.vocabulary.tma import (
+    await_stores,
+    barrier_arrive,
+    barrier_expect,
+    barrier_init,
+    barrier_wait,
+    commit_stores,
+    fence_barrier_init,
+    prefetch_map,
+    publish_to_tma,
+    stage_tile,
+    tma_load,
+    tma_store,
+)
+from fuser.codegen.vocabulary.tensor_cores import Wgmma, wgmma, wgmma_retire_previous, wgmma_start, wgmma_wait
+from fuser.schedulers.matmul.resources import OperandTile
+
+pred, u8, u32, u64 = (CONVERSIONS[format] for format in (PRED, U8, U32, U64))
+i8, i16, i32, i64 = (CONVERSIONS[format] for format in (I8, I16, I32, I64))
+f16, bf16, f32, f64 = (CONVERSIONS[format] for format in (F16, BF16, F32, F64))

@@ -1,0 +1,126 @@
+"""Tiles in global memory: masked loads and stores, as wide as alignment allows."""
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from llvmlite import ir
+
+from fuser.codegen.formats import I32, I64, PRED, U8, U32, Format
+from fuser.codegen.vocabulary.convert import convert
+from fuser.codegen.vocabulary.layout import Layout
+from fuser.codegen.vocabulary.staging import primitive
+from fuser.codegen.vocabulary.tile import WORD, Tile, element_type, is_packed, llvm, pack, ptx, unpack
+
+Pair: TypeAlias = tuple[Tile, Tile]
+Matrix: TypeAlias = tuple[Tile, Tile | int, Tile | int]
+"""An address, then the row and column strides in elements. A literal stride of 0 broadcasts."""
+
+
+@primitive
+def load(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
+    """Read this thread's elements, `vector` at a time. Those beyond `extents` read as zero."""
+    layout, stored = _varying(layout, matrix), U8 if format == PRED else format
+    bits = vector * stored.bits
+    text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p ld.global" + _width(bits) + " {{{out}}}, [{1}+{2}]; }}"
+    words = []
+    for inside, address, offset in _accesses(stored, vector, matrix, layout, origin, extents):
+        zeros = [WORD(0)] * max(1, bits // 32)
+        words += ptx(text, inside, address, offset, returns=[WORD] * len(zeros), tied=zeros)
+    if is_packed(format, layout) and vector > 1:
+        return Tile(format, layout, words)
+    if stored.bits == 64:
+        parts = [pack(words[i : i + 2]) for i in range(0, len(words), 2)]
+    else:
+        parts = [part for word in words for part in unpack(word, stored.bits)[:vector]]
+    return convert(format, Tile.of(stored, layout, [llvm().bitcast(part, element_type(stored)) for part in parts]))
+
+
+@primitive
+def store(tile: Tile, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> None:
+    """Write those of this thread's elements that lie within `extents`, `vector` at a time."""
+    tile = convert(U8, tile) if tile.format == PRED else tile
+    bits = vector * tile.format.bits
+    text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p st.global" + _width(bits) + " [{1}+{2}], {{{3}}}; }}"
+    words, count = words_of(tile, layout, min(bits, 32)), max(1, bits // 32)
+    for i, (inside, address, offset) in enumerate(_accesses(tile.format, vector, matrix, layout, origin, extents)):
+        ptx(text, inside, address, offset, words[i * count : (i + 1) * count])
+
+
+@primitive
+def prefetch(format: Format, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> None:
+    """Start bringing the lines that `load` will read into L2."""
+    layout = _varying(layout, matrix)
+    per_line = 128 // format.bytes
+    sparse = Layout(layout.rows, layout.columns and tuple(c for c in layout.columns if c % per_line == 0))
+    for inside, address, offset in _accesses(format, 1, matrix, sparse, origin, extents):
+        ptx("{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p prefetch.global.L2 [{1}+{2}]; }}", inside, address, offset)
+
+
+@primitive
+def positions(matrix: Matrix, layout: Layout, origin: Pair) -> Tile:
+    """Each element's offset in a matrix that starts at `matrix[0]`: the values of an `arange`, seen through views."""
+    layout, (_, row_stride, column_stride) = _varying(layout, matrix), matrix
+    first = _corner(matrix, origin, 1)
+    offsets = [first + row * row_stride + column * column_stride for row, column in layout.positions]
+    return Tile(I64, layout, [offset.scalar for offset in offsets])
+
+
+@primitive
+def take(tile: Tile, rows: tuple[int, int], columns: tuple[int, int]) -> Tile:
+    """The part of a tile between two rows and two columns, with its origin moved to its own corner."""
+
+    def within(offsets: Sequence[int] | None, bounds: tuple[int, int], origin: int) -> tuple[int, ...] | None:
+        return None if offsets is None else tuple(x - origin for x in offsets if bounds[0] <= x < bounds[1])
+
+    whole = tile.layout
+    indices = Layout(within(whole.rows, rows, 0), within(whole.columns, columns, 0)).indices_in(whole)
+    part = Layout(within(whole.rows, rows, rows[0]), within(whole.columns, columns, columns[0]))
+    if is_packed(tile.format, whole):
+        indices = [i // 2 for i in indices[::2]]
+    return Tile(tile.format, part, [tile.registers[i] for i in indices])
+
+
+def words_of(tile: Tile, layout: Layout, bits: int = 32) -> list[ir.Value]:
+    """The bits of a tile broadcast to `layout`, in 32-bit registers that each hold `bits` of them."""
+    if bits == 32 and layout == tile.layout and is_packed(tile.format, layout):
+        return tile.registers
+    size = tile.format.bits
+    elements = [llvm().bitcast(element, ir.IntType(size)) for element in tile.elements(layout)]
+    if size > bits:
+        return [word for element in elements for word in unpack(element, bits)]
+    return [llvm().zext(pack(elements[i : i + bits // size]), WORD) for i in range(0, len(elements), bits // size)]
+
+
+def _width(bits: int) -> str:
+    return f".v{bits // 32}.b32" if bits > 32 else f".u{bits}"
+
+
+def _is(stride: Tile | int, literal: int) -> bool:
+    return isinstance(stride, int) and stride == literal
+
+
+def _varying(layout: Layout, matrix: Matrix) -> Layout:
+    return Layout(None if _is(matrix[1], 0) else layout.rows, None if _is(matrix[2], 0) else layout.columns)
+
+
+def _corner(matrix: Matrix, origin: Pair, size: int) -> Tile:
+    address, row_stride, column_stride = matrix
+    return address + (convert(I64, origin[0]) * row_stride + convert(I64, origin[1]) * column_stride) * size
+
+
+def _accesses(
+    format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair
+) -> Iterator[tuple[Tile, Tile, int]]:
+    """For each run of `vector` elements: whether it is in bounds, an address, and a constant offset from that."""
+    _, row_stride, column_stride = matrix
+    corner = _corner(matrix, origin, format.bytes)
+    rows_left, columns_left = (
+        convert(I32 if n.format == U32 else I64, n - i) for i, n in zip(origin, extents, strict=True)
+    )
+    always = Tile.constant(PRED, True)
+    for row in layout.rows or (0,):
+        start, row_inside = corner + row * format.bytes * row_stride, rows_left > row if layout.rows else always
+        for column in (layout.columns or (0,))[::vector]:
+            inside = convert(U32, row_inside & (columns_left > column) if layout.columns else row_inside)
+            step = column * format.bytes * column_stride
+            yield (inside, start, step) if isinstance(step, int) else (inside, start + step, 0)
