@@ -1,0 +1,107 @@
+"""Splits a call's arguments into the values that kernels take at run time and a key that holds everything else."""
+
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from fuser.ir.errors import ArgumentError
+from fuser.schedulers.segment import ALIGNMENT
+
+Key: TypeAlias = tuple[Any, ...]
+"""A hashable description of some values. Each item starts with a tag: `Tensor`, `float`, or the value's own type."""
+
+
+class TensorKey(NamedTuple):
+    """The fields of a tensor's item in a key. The item itself is a plain tuple, which is quicker to build."""
+
+    tag: type
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int
+    kind: type
+    negated: bool
+
+
+def describe(items: Iterable[Any], values: list[Any]) -> Key:
+    """The key of `items`. Their tensors and floats, at any depth of lists, tuples and dicts, are added to `values`."""
+    key: list[Any] = []
+    for x in items:
+        if isinstance(x, torch.Tensor):
+            values.append(x)
+            key.append(
+                (torch.Tensor, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, type(x), x.is_neg())
+            )
+        elif isinstance(x, float) or (isinstance(x, numbers.Real) and not isinstance(x, numbers.Integral)):
+            values.append(float(x))
+            key.append((float,))
+        elif isinstance(x, dict):
+            key.append((dict, tuple(x), describe(x.values(), values)))
+        elif isinstance(x, list | tuple):
+            key.append((type(x), range(len(x)), describe(x, values)))
+        else:
+            key.append((type(x), x))
+    return tuple(key)
+
+
+def rebuild(item: Key, name: str, make: Callable[[str, TensorKey | None], Any]) -> Any:
+    """A value with the structure that `item` describes. `make` supplies each tensor, and each float (for None)."""
+    tag = item[0]
+    if tag is torch.Tensor or tag is float:
+        return make(name, TensorKey(*item) if tag is torch.Tensor else None)
+    if len(item) == 2:
+        return item[1]
+    labels, children = item[1:]
+    return assemble(
+        tag, labels, [rebuild(child, f"{name}[{label!r}]", make) for label, child in zip(labels, children, strict=True)]
+    )
+
+
+def assemble(kind: type, labels: Iterable[Any], items: Sequence[Any]) -> Any:
+    """A list, tuple, named tuple or dict of `items`."""
+    if issubclass(kind, dict):
+        return kind(zip(labels, items, strict=True))
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict | list | tuple):
+        for label, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(f"{name}[{label!r}]", item)
+    else:
+        yield name, value
+
+
+def reject_unusable(name: str, value: Any) -> None:
+    """Raise `ArgumentError` for a value that `describe` cannot put in a key."""
+    for path, leaf in leaves(name, value):
+        try:
+            hash(describe([leaf], []))
+        except (TypeError, RuntimeError) as error:
+            if isinstance(leaf, torch.Tensor):
+                raise ArgumentError(f"`{path}` must be a dense tensor with storage of its own: {error}") from None
+            raise ArgumentError(
+                f"`{path}` is a {type(leaf).__name__}; arguments are tensors, floats, hashable values that are fixed "
+                "in the kernel, and lists, tuples or dicts of those"
+            ) from None
+
+
+def common_device(tensors: dict[str, TensorKey]) -> torch.device | None:
+    """Check that kernels can read these tensors, and find the device that they share."""
+    first = next(iter(tensors), "")
+    for name, tensor in tensors.items():
+        if tensor.kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # type: ignore[attr-defined]
+            raise ArgumentError(f"`{name}` is a {tensor.kind.__name__}, whose memory fuser cannot interpret")
+        if tensor.negated:
+            raise ArgumentError(f"`{name}` is a lazily negated view; pass `{name}.resolve_neg()`")
+        if tensor.misalignment % tensor.dtype.itemsize:
+            raise ArgumentError(f"`{name}` must start on a multiple of its {tensor.dtype.itemsize}-byte elements")
+        if tensor.device != tensors[first].device:
+            raise ArgumentError(
+                f"all tensors must be on one device, but `{first}` is on {tensors[first].device} "
+                f"and `{name}` is on {tensor.device}"
+            )
+    return tensors[first].device if tensors else None

@@ -1,0 +1,75 @@
+"""The disk cache of compiled kernels. A hit neither emits source nor imports numba."""
+
+import base64
+import functools
+import json
+import os
+import tempfile
+import warnings
+from hashlib import sha256
+from importlib.metadata import version
+from pathlib import Path
+
+import platformdirs
+
+from fuser import codegen, ir, schedulers
+from fuser.codegen.ptxas import Binary, find_ptxas
+from fuser.codegen.recipe import Recipe
+
+
+def cache_directory() -> Path:
+    return Path(os.environ.get("FUSER_CACHE_DIR") or platformdirs.user_cache_path("fuser")).expanduser()
+
+
+def binary_for(recipe: Recipe) -> Binary:
+    """The recipe's kernel, from the cache or else from the compiler."""
+    key = sha256(f"{_fingerprint()}\n{recipe!r}".encode()).hexdigest()
+    path = cache_directory() / f"{key}.kernel"
+    if binary := _read(path):
+        return binary
+    from fuser.codegen.compiler import build
+
+    binary = build(recipe)
+    try:
+        _write(path, binary)
+    except OSError as error:
+        warnings.warn(f"fuser cannot write its kernel cache in {path.parent}: {error.strerror}", stacklevel=1)
+    return binary
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """A digest of the code that turns a recipe into a binary: fuser's own, and the tools'."""
+    digest = sha256()
+    for package in (ir, schedulers, codegen):
+        for path in sorted(Path(package.__path__[0]).rglob("*.py")):
+            digest.update(path.read_bytes())
+    tools = [version(name) for name in ("numba-cuda", "numba", "llvmlite", "cuda-toolkit")]
+    return f"{digest.hexdigest()} {tools} {find_ptxas().stat().st_size}"
+
+
+def _seal(path: Path, payload: bytes) -> bytes:
+    """An entry starts with this, which exposes one that is cut short, corrupted or under another's name."""
+    return sha256(path.name.encode() + payload).hexdigest().encode()
+
+
+def _read(path: Path) -> Binary | None:
+    try:
+        seal, _, payload = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    if seal != _seal(path, payload):
+        return None
+    ptx, cubin, report = json.loads(payload)
+    return Binary(ptx, base64.b64decode(cubin), report)
+
+
+def _write(path: Path, binary: Binary) -> None:
+    """Write aside, then rename, so that concurrent readers and writers only ever see whole entries."""
+    payload = json.dumps([binary.ptx, base64.b64encode(binary.cubin).decode(), binary.report]).encode()
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as aside:
+        draft = Path(aside, path.name)
+        draft.touch(mode=0o600)
+        draft.write_bytes(_seal(path, payload) + b"\n" + payload)
+        draft.replace(path)

@@ -1,0 +1,209 @@
+"""Torch's elementwise functions and casts, as IR nodes."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fuser.ir import FUNCTIONS, Node, build
+from fuser.ir.build import Operand, cast, elementwise, result_dtype
+from fuser.ir.errors import TraceError
+from fuser.tracing.table import RULES, Rule, lowers
+
+add, sub, mul, div, where = (partial(elementwise, name) for name in ("add", "sub", "mul", "div", "where"))
+
+_OTHER_NAMES = {
+    "abs": "absolute __abs__",
+    "neg": "negative __neg__",
+    "mul": "multiply __mul__ __rmul__",
+    "sigmoid": "expit",
+    "trunc": "fix",
+    "floor_divide": "__floordiv__",
+    "remainder": "__mod__",
+    "bitwise_not": "__invert__",
+    **{f"bitwise_{name}": f"__{name}__ __r{name}__" for name in ("and", "or", "xor")},
+    "eq": "__eq__",
+    "ne": "not_equal __ne__",
+    "lt": "less __lt__",
+    "le": "less_equal __le__",
+    "gt": "greater __gt__",
+    "ge": "greater_equal __ge__",
+}
+_FLOAT32_UNDER_AUTOCAST = ("exp", "expm1", "log", "log2", "log1p", "reciprocal", "rsqrt")
+
+
+def _direct(name: str) -> Callable[..., Node]:
+    if FUNCTIONS[name].arity == 1:
+        return lambda input: elementwise(name, input)
+    return lambda input, other: elementwise(name, input, other)
+
+
+# Every IR function answers to torch's function of the same name. Those with more parameters are redefined below.
+for _name in FUNCTIONS:
+    _autocast = "float32" if _name in _FLOAT32_UNDER_AUTOCAST else None
+    lowers(f"{_name} {_OTHER_NAMES.get(_name, '')}", autocast=_autocast)(_direct(_name))
+
+lowers("__rsub__ rsub")(lambda input, other, *, alpha=1: sub(other, scaled(input, alpha)))
+lowers("__rtruediv__", autocast="float32")(lambda input, other: div(other, input))
+lowers("__rfloordiv__")(lambda input, other: elementwise("floor_divide", other, input))
+lowers("__rmod__")(lambda input, other: elementwise("remainder", other, input))
+lowers("__rpow__", autocast="float32")(lambda input, other: power(other, input))
+lowers("add __add__ __radd__")(lambda input, other, *, alpha=1: add(input, scaled(other, alpha)))
+lowers("sub subtract __sub__")(lambda input, other, *, alpha=1: sub(input, scaled(other, alpha)))
+lowers("addcmul")(lambda input, tensor1, tensor2, *, value=1: add(input, scaled(mul(tensor1, tensor2), value)))
+lowers("addcdiv")(lambda input, tensor1, tensor2, *, value=1: add(input, scaled(div(tensor1, tensor2), value)))
+lowers("square")(lambda input: mul(input, input))
+lowers("positive __pos__", aliases=True)(lambda input: input)
+lowers("log10", autocast="float32")(lambda input: mul(elementwise("log2", input), math.log10(2)))
+lowers("isnan")(lambda input: elementwise("ne", input, input))
+lowers("isinf")(lambda input: elementwise("eq", elementwise("abs", input), math.inf))
+lowers("isfinite")(lambda input: elementwise("lt", elementwise("abs", input), math.inf))
+lowers("logical_not")(lambda input: elementwise("bitwise_not", cast(input, torch.bool)))
+lowers("clamp_min")(lambda input, min: clamp(input, min=min))
+lowers("clamp_max")(lambda input, max: clamp(input, max=max))
+lowers("relu6")(lambda input: clamp(input, 0, 6))
+lowers("hardtanh")(lambda input, min_val=-1.0, max_val=1.0: clamp(input, min_val, max_val))
+lowers("hardsigmoid")(lambda input: _hard_sigmoid(input))
+lowers("hardswish")(lambda input: mul(input, _hard_sigmoid(input)))
+lowers("leaky_relu")(lambda input, negative_slope=0.01: where(_positive(input), input, mul(input, negative_slope)))
+lowers("elu")(lambda input, alpha=1.0: where(_positive(input), input, mul(elementwise("expm1", input), alpha)))
+lowers("mish")(lambda input: mul(input, elementwise("tanh", softplus(input))))
+lowers("logsigmoid")(lambda input: elementwise("neg", softplus(elementwise("neg", input))))
+lowers("softsign")(lambda input: div(input, add(elementwise("abs", input), 1)))
+
+
+def _logical(name: str, input: Node, other: Node) -> Node:
+    return elementwise(f"bitwise_{name}", cast(input, torch.bool), cast(other, torch.bool))
+
+
+for _name in ("and", "or", "xor"):
+    lowers(f"logical_{_name}")(partial(_logical, _name))
+
+
+def scaled(x: Any, factor: Operand) -> Any:
+    if not isinstance(factor, Node) and factor == 1:
+        return x
+    return mul(x, factor) if isinstance(x, Node) or isinstance(factor, Node) else x * factor
+
+
+def _positive(x: Node) -> Node:
+    return elementwise("gt", x, 0)
+
+
+def _hard_sigmoid(x: Node) -> Node:
+    return mul(clamp(add(x, 3), 0, 6), 1 / 6)
+
+
+@lowers("div divide true_divide __truediv__")
+def divide(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Node:
+    if rounding_mode == "trunc" and not result_dtype(input, other).is_floating_point:
+        raise TraceError("div of integers supports rounding_mode='floor', not 'trunc'")
+    quotient = elementwise("floor_divide" if rounding_mode == "floor" else "div", input, other)
+    return elementwise("trunc", quotient) if rounding_mode == "trunc" else quotient
+
+
+@lowers("pow __pow__", autocast="float32")
+def power(input: Operand, exponent: Operand) -> Node:
+    dtype = result_dtype(input, exponent)
+    if isinstance(input, Node) and not isinstance(exponent, Node):
+        base = input if input.dtype == dtype else cast(input, dtype)
+        if dtype.is_floating_point and exponent in (0.5, -0.5, -1):
+            return elementwise({0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}[exponent], base)
+        if exponent in (1, 2, 3) or (not dtype.is_floating_point and exponent > 0):
+            return _repeated_product(base, int(exponent))
+    if not dtype.is_floating_point:
+        raise TraceError("pow of integers needs a positive Python int as its exponent")
+    return elementwise("pow", input, exponent)
+
+
+def _repeated_product(x: Node, count: int) -> Node:
+    if count == 1:
+        return build.copy(x)
+    half = _repeated_product(x, count // 2)
+    return mul(mul(half, half), x) if count % 2 else mul(half, half)
+
+
+@lowers("clamp clip")
+def clamp(input: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    if min is None and max is None:
+        raise TraceError("clamp needs `min`, `max` or both")
+    result = input if min is None else elementwise("maximum", input, min)
+    return result if max is None else elementwise("minimum", result, max)
+
+
+def _extremum(name: str, input: Node, other: object = None) -> Node:
+    if not isinstance(other, Node):
+        raise TraceError(f"{name[:3]} is only supported between two tensors; reductions are not")
+    return elementwise(name, input, other)
+
+
+lowers("max")(partial(_extremum, "maximum"))
+lowers("min")(partial(_extremum, "minimum"))
+
+
+@lowers("gelu")
+def gelu(input: Node, approximate: str = "none") -> Node:
+    if approximate not in ("none", "tanh"):
+        raise TraceError(f"gelu's `approximate` must be 'none' or 'tanh', not {approximate!r}")
+    return elementwise("gelu" if approximate == "none" else "gelu_tanh", input)
+
+
+@lowers("softplus", autocast="float32")
+def softplus(input: Node, beta: Operand = 1, threshold: Operand = 20) -> Node:
+    x = scaled(input, beta)
+    smooth = elementwise("log1p", elementwise("exp", x))
+    return where(elementwise("gt", x, threshold), input, smooth if x is input else div(smooth, beta))
+
+
+@lowers("sign sgn")
+def sign(input: Node) -> Node:
+    return sub(cast(_positive(input), input.dtype), cast(elementwise("lt", input, 0), input.dtype))
+
+
+@lowers("lerp")
+def lerp(input: Node, end: Node, weight: Operand) -> Node:
+    """As in torch, it starts from the nearer end, so that both ends are exact."""
+    span, near_start = sub(end, input), elementwise("lt", weight, 0.5)
+    return where(near_start, add(input, mul(span, weight)), add(end, mul(span, sub(weight, 1))))
+
+
+@lowers("where")
+def choose(condition: Node, input: Operand, other: Operand) -> Node:
+    return where(condition, input, other)
+
+
+RULES[torch.Tensor.where] = Rule(lambda input, condition, other: where(condition, input, other))
+
+
+@lowers("masked_fill")
+def masked_fill(input: Node, mask: Node, value: Operand) -> Node:
+    return where(
+        mask, cast(value, input.dtype) if isinstance(value, Node) else build.constant(value, input.dtype), input
+    )
+
+
+@lowers("dropout", aliases=True)
+def dropout(input: Node, p: Operand = 0.5, training: bool = True) -> Node:
+    if training and p != 0:
+        raise TraceError("dropout is random, so it is only supported with training=False")
+    return input
+
+
+@lowers("to", aliases=True)
+def to(input: Node, *args: Any, non_blocking: bool = False, copy: bool = False, **named: Any) -> Node:
+    """The tracer has already checked that any device given is the fusion's own."""
+    if named.keys() - {"dtype", "device", "other"}:
+        raise TraceError(f"to takes a dtype, a device or a tensor, not {', '.join(named)}")
+    given = [x.dtype if isinstance(x, Node) else x for x in (*args, *named.values())]
+    dtypes = [x for x in given if isinstance(x, torch.dtype)]
+    result = cast(input, dtypes[0]) if dtypes else input
+    return build.copy(result) if copy else result
+
+
+lowers("type_as", aliases=True)(lambda input, other: cast(input, other.dtype))
+for _name, _dtype in {"byte": torch.uint8, "char": torch.int8}.items():
+    lowers(_name, aliases=True)(partial(cast, dtype=_dtype))
+for _name in ("half", "bfloat16", "float", "double", "bool", "short", "int", "long"):
+    lowers(_name, aliases=True)(partial(cast, dtype=getattr(torch, _name)))
