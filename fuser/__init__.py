@@ -1,6 +1,7 @@
 """fuser turns a few lines of PyTorch into scheduled numba.cuda kernels."""
 
 from fuser import ir, schedulers
+from fuser.benchmarking.report import Benchmark, benchmark
 from fuser.ir.errors import ArgumentError, CompileError, FuserError, IRError, LaunchError, ScheduleError, TraceError
 from fuser.jitted import Jitted, jit
 from fuser.plan import Kernel, Plan
@@ -10,6 +11,7 @@ from fuser.tracing.ir_ops import broadcast, fused_multiply_sum
 
 __all__ = [
     "ArgumentError",
+    "Benchmark",
     "CompileError",
     "FuserError",
     "IRError",
@@ -22,6 +24,7 @@ __all__ = [
     "ScheduleError",
     "Target",
     "TraceError",
+    "benchmark",
     "broadcast",
     "fused_multiply_sum",
     "ir",

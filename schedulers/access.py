@@ -49,6 +49,11 @@ class Access:
     def varies_by_column(self) -> bool:
         return self.column_stride != 0
 
+    @property
+    def is_row(self) -> bool:
+        """Whether the tensor is one row repeated, as a bias is."""
+        return self.varies_by_column and not self.varies_by_row
+
 
 @dataclass(frozen=True)
 class TileProgram:

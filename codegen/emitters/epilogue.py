@@ -6,6 +6,7 @@ from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, batch_offset
 from fuser.schedulers.access import Access
+from fuser.schedulers.choice import ceil_div
 from fuser.schedulers.matmul.resources import WARP_ROWS
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 
@@ -26,11 +27,26 @@ class Epilogue:
             row, column = k.unpack(["row", "column"], self._origin)
             self._origin = row, column
         for access in design.program.reads:
-            whole = self._region("WARP_TILE", 0, 0, *self._footprint.schedule.warp_tile[:2])
-            if access in self._footprint.preloaded:
-                self._preloaded[access.name] = self._tensors.load(access, whole)
-            elif access.column_stride == 1 and not access.is_counter:
-                self._tensors.prefetch(access, whole)
+            self._fetch(access)
+
+    def _fetch(self, access: Access) -> None:
+        rows, columns, _ = self._footprint.schedule.warp_tile
+        if access not in self._footprint.preloaded:
+            if access.column_stride == 1 and not access.is_counter:
+                self._tensors.prefetch(access, self._region("WARP_TILE", 0, 0, rows, columns))
+            return
+        if access.is_row:
+            layout = self._k.constant("ROW", call(self._k.imported("strips"), (1, 32), 2, (1, ceil_div(columns, 64))))
+            region = Region(layout, (self._top, self._left + v.lane_index() * 2), run=2)
+        else:
+            region = self._region("WARP_TILE", 0, 0, rows, columns)
+        self._preloaded[access.name] = self._tensors.load(access, region)
+
+    def _slice_of(self, access: Access, region: Region, bounds: tuple[tuple[int, int], ...]) -> Value:
+        if access.name not in self._preloaded:
+            return self._tensors.load(access, region)
+        whole = self._preloaded[access.name]
+        return v.share_row(whole, region.layout, bounds[1][0]) if access.is_row else v.take(whole, *bounds)
 
     def finish(self, acc: Value, buffers: Value) -> None:
         """`buffers` is the address of this warp's store buffers."""
@@ -39,12 +55,7 @@ class Epilogue:
                 self._k.comment(f"Rows {row} to {row + 63}, columns {column} to {column + width - 1}.")
                 region = self._region(f"SLICE_{width}", row, column, 64, width)
                 bounds = (row, row + 64), (column, column + width)
-                tiles = {
-                    x.name: v.take(self._preloaded[x.name], *bounds)
-                    if x.name in self._preloaded
-                    else self._tensors.load(x, region)
-                    for x in self._program.reads
-                }
+                tiles = {x.name: self._slice_of(x, region, bounds) for x in self._program.reads}
                 results = self._tensors.compute(tiles, v.take(acc, *bounds))
                 for access, tile in results.items():
                     if access not in self._footprint.demands.staged:

@@ -35,8 +35,8 @@ def emit_matmul(k: Builder, p: Parameters, design: MatmulDesign, tensor_maps: Se
     footprint, schedule = design.footprint, design.footprint.schedule
     smem, warp = k.let("smem", v.shared_base()), k.let("warp", v.warp_index())
     ring = Ring(k, footprint, smem)
-    with k.when(warp == 0):
-        ring.initialise(v.lane_index())
+    with k.when(warp == 0), k.when(v.elect_one()):
+        ring.initialise()
     with k.when(warp == 1):
         for name in tensor_maps:
             v.prefetch_map(p[name])

@@ -19,14 +19,13 @@ class Ring:
         self._empty = k.let("empty", self._full + BARRIER_BYTES * footprint.schedule.stages)
         self._stage, self._phase = k.unpack(["stage", "phase"], (v.u32(0), v.u32(0)))
 
-    def initialise(self, lane: Value) -> None:
-        """One warp runs this, and the cluster must synchronise before anyone uses the ring."""
+    def initialise(self) -> None:
+        """One thread runs this, and the cluster must synchronise before anyone uses the ring."""
         schedule = self._footprint.schedule
         # A multicast overwrites the stage in several blocks, so the producer hears from every block's readers.
         readers = 4 * schedule.split[0] * schedule.split[1] * schedule.cluster_size
-        with self._k.when(lane < self._stages):
-            v.barrier_init(self._full + BARRIER_BYTES * lane, 1)
-            v.barrier_init(self._empty + BARRIER_BYTES * lane, readers)
+        v.barriers_init(self._full, self._stages, 1)
+        v.barriers_init(self._empty, self._stages, readers)
         v.fence_barrier_init()
 
     @contextmanager

@@ -34,7 +34,7 @@ from fuser.codegen.vocabulary.functions import (
     where,
 )
 from fuser.codegen.vocabulary.layout import fragment, strips
-from fuser.codegen.vocabulary.memory import load, positions, prefetch, store, take
+from fuser.codegen.vocabulary.memory import load, positions, prefetch, share_row, store, take
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import (
     await_turn,
@@ -60,7 +60,7 @@ from fuser.codegen.vocabulary.tma import (
     await_stores,
     barrier_arrive,
     barrier_expect,
-    barrier_init,
+    barriers_init,
     barrier_wait,
     commit_stores,
     fence_barrier_init,

@@ -9,6 +9,7 @@ from fuser.codegen.formats import I32, I64, PRED, U8, U32, Format
 from fuser.codegen.vocabulary.convert import convert
 from fuser.codegen.vocabulary.layout import Layout
 from fuser.codegen.vocabulary.staging import primitive
+from fuser.codegen.vocabulary.threads import lane_index, shuffle
 from fuser.codegen.vocabulary.tile import WORD, Tile, element_type, is_packed, llvm, pack, ptx, unpack
 
 Pair: TypeAlias = tuple[Tile, Tile]
@@ -19,26 +20,18 @@ Matrix: TypeAlias = tuple[Tile, Tile | int, Tile | int]
 @primitive
 def load(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
     """Read this thread's elements, `vector` at a time. Those beyond `extents` read as zero."""
-    layout, stored = _varying(layout, matrix), U8 if format == PRED else format
-    bits = vector * stored.bits
+    layout, bits = _varying(layout, matrix), vector * format.bits
     text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p ld.global" + _width(bits) + " {{{out}}}, [{1}+{2}]; }}"
     words = []
-    for inside, address, offset in _accesses(stored, vector, matrix, layout, origin, extents):
+    for inside, address, offset in _accesses(format, vector, matrix, layout, origin, extents):
         zeros = [WORD(0)] * max(1, bits // 32)
         words += ptx(text, inside, address, offset, returns=[WORD] * len(zeros), tied=zeros)
-    if is_packed(format, layout) and vector > 1:
-        return Tile(format, layout, words)
-    if stored.bits == 64:
-        parts = [pack(words[i : i + 2]) for i in range(0, len(words), 2)]
-    else:
-        parts = [part for word in words for part in unpack(word, stored.bits)[:vector]]
-    return convert(format, Tile.of(stored, layout, [llvm().bitcast(part, element_type(stored)) for part in parts]))
+    return tile_of(format, layout, words, min(bits, 32))
 
 
 @primitive
 def store(tile: Tile, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> None:
     """Write those of this thread's elements that lie within `extents`, `vector` at a time."""
-    tile = convert(U8, tile) if tile.format == PRED else tile
     bits = vector * tile.format.bits
     text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p st.global" + _width(bits) + " [{1}+{2}], {{{3}}}; }}"
     words, count = words_of(tile, layout, min(bits, 32)), max(1, bits // 32)
@@ -80,8 +73,32 @@ def take(tile: Tile, rows: tuple[int, int], columns: tuple[int, int]) -> Tile:
     return Tile(tile.format, part, [tile.registers[i] for i in indices])
 
 
+@primitive
+def share_row(row: Tile, layout: Layout, first: int) -> Tile:
+    """Columns from `first` of a row that a warp holds once, two columns to a lane, as a row of a fragment."""
+    bits, words = min(32, 2 * row.format.bits), []
+    for column in (layout.columns or ())[::2]:
+        start, within = divmod(first + column, 64)
+        pair = take(row, (0, 1), (64 * start, 64 * start + 2))
+        words += [shuffle(word, lane_index() % 4 + within // 2) for word in words_of(pair, pair.layout, bits)]
+    return tile_of(row.format, Layout(None, layout.columns), words, bits)
+
+
+def tile_of(format: Format, layout: Layout, words: Sequence[ir.Value], bits: int = 32) -> Tile:
+    """The inverse of `words_of`."""
+    if bits == 32 and is_packed(format, layout):
+        return Tile(format, layout, words)
+    stored = U8 if format == PRED else format
+    if stored.bits > bits:
+        parts = [pack(words[i : i + 2]) for i in range(0, len(words), 2)]
+    else:
+        parts = [part for word in words for part in unpack(word, stored.bits)[: bits // stored.bits]]
+    return convert(format, Tile.of(stored, layout, [llvm().bitcast(part, element_type(stored)) for part in parts]))
+
+
 def words_of(tile: Tile, layout: Layout, bits: int = 32) -> list[ir.Value]:
     """The bits of a tile broadcast to `layout`, in 32-bit registers that each hold `bits` of them."""
+    tile = convert(U8, tile) if tile.format == PRED else tile
     if bits == 32 and layout == tile.layout and is_packed(tile.format, layout):
         return tile.registers
     size = tile.format.bits

@@ -36,7 +36,12 @@ def lane_index() -> Tile:
 @primitive
 def warp_index() -> Tile:
     """The shuffle tells ptxas that all lanes agree, so what follows from it can live in uniform registers."""
-    return Tile.from_ptx("shfl.sync.idx.b32 {out}, {0}, 0, 31, 0xffffffff;", thread_index() // 32, pure=False)
+    return Tile(U32, SCALAR, [shuffle((thread_index() // 32).scalar, 0)])
+
+
+def shuffle(word: ir.Value, lane: Tile | int) -> ir.Value:
+    """The value that another lane of the warp holds."""
+    return ptx("shfl.sync.idx.b32 {out}, {0}, {1}, 31, 0xffffffff;", word, lane, returns=[WORD])[0]
 
 
 @primitive

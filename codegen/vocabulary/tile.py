@@ -144,7 +144,7 @@ class Tile(Registers):
         )
 
     def __neg__(self) -> Tile:
-        return each(llvm().fneg if self.format.category is Category.FLOAT else llvm().neg, self)
+        return -0.0 - self  # NVVM has no `fneg`, and subtracting from a positive zero would lose the sign of a zero.
 
     def __invert__(self) -> Tile:
         return each(llvm().not_, self)

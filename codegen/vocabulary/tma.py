@@ -9,12 +9,13 @@ from fuser.codegen.vocabulary.memory import words_of
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index, warp_sync
 from fuser.codegen.vocabulary.tile import Operand, Tile, ptx
-from fuser.schedulers.matmul.resources import store_swizzle
+from fuser.schedulers.matmul.resources import BARRIER_BYTES, store_swizzle
 
 
 @primitive
-def barrier_init(barrier: Tile, arrivals: int) -> None:
-    ptx("mbarrier.init.shared::cta.b64 [{0}], {1};", barrier, arrivals)
+def barriers_init(first: Tile, count: int, arrivals: int) -> None:
+    for index in range(count):
+        ptx("mbarrier.init.shared::cta.b64 [{0}+{1}], {2};", first, BARRIER_BYTES * index, arrivals)
 
 
 @primitive

@@ -10,9 +10,9 @@ from fuser.schedulers.matmul.resources import SPARE_REGISTERS, Demands, Footprin
 from fuser.schedulers.matmul.schedule import MatmulSchedule
 from fuser.schedulers.target import Target
 
-MAX_STAGES = 32
-"""One warp initialises the barriers, a stage to each lane."""
 USEFUL_STAGES = 12
+INSTRUCTION_REGISTERS = 26
+"""What ptxas wants beside one `wgmma`'s sums. It checks this against the launch, before any `setmaxnreg`."""
 
 _HEIGHTS = (64, 128)
 _WIDTHS = (8, *range(16, 257, 16))
@@ -102,9 +102,14 @@ def _rules(footprint: Footprint, target: Target) -> Iterator[str | bool]:
         f"warp tile {warp} needs {needed} registers a thread, {s.accumulator_registers} of them for sums, "
         f"but each of {s.consumers} consumers can have {footprint.consumer_registers}"
     )
+    needed = instruction[1] // 2 + INSTRUCTION_REGISTERS
+    yield needed > footprint.launch_registers and (
+        f"ptxas needs {needed} registers a thread at launch for instruction {instruction}, "
+        f"but a block of {footprint.threads} threads starts with {footprint.launch_registers}"
+    )
     filled = _with_stages(footprint)
     stages = filled.schedule.stages
-    yield not 2 <= stages <= MAX_STAGES and f"the ring needs 2 to {MAX_STAGES} stages, not {stages}"
+    yield stages < 2 and f"the ring needs at least 2 stages, not {stages}"
     yield filled.shared_bytes > target.shared_bytes and (
         f"{stages} stages of {cta} need {filled.shared_bytes} bytes of shared memory, "
         f"but a block can have {target.shared_bytes}"

@@ -12,6 +12,7 @@ from fuser.schedulers.choice import ceil_div, next_power_of_two, round_up
 from fuser.schedulers.matmul.schedule import MatmulSchedule
 
 WARPGROUP = 128
+REGISTER_FILE = 65536
 SWIZZLE_BYTES = 128
 TILE_ALIGNMENT = 1024
 """The period of the widest swizzle: 8 rows of 128 bytes."""
@@ -156,6 +157,10 @@ class Footprint:
     def threads(self) -> int:
         return WARPGROUP * (1 + self.schedule.consumers)
 
+    @property
+    def launch_registers(self) -> int:
+        return min(255, REGISTER_FILE // self.threads // 8 * 8)
+
     @cached_property
     def register_split(self) -> tuple[int, int] | None:
         """Registers for a producer thread and a consumer thread, or None if an even share is already the most."""
@@ -167,7 +172,7 @@ class Footprint:
 
     @property
     def consumer_registers(self) -> int:
-        return self.register_split[1] if self.register_split else 255
+        return self.register_split[1] if self.register_split else self.launch_registers
 
     @cached_property
     def preloaded(self) -> tuple[Access, ...]:
@@ -175,11 +180,13 @@ class Footprint:
         rows, columns = self.schedule.warp_tile[0] // 32, self.schedule.warp_tile[1] // 4
 
         def registers(x: Access) -> int:
-            elements = (rows if x.varies_by_row else 1) * (columns if x.varies_by_column else 1)
+            # A warp holds a row only once, and its lanes pass the elements round when the epilogue needs them.
+            along = 2 * ceil_div(columns, 16) if x.is_row else columns if x.varies_by_column else 1
+            elements = (rows if x.varies_by_row else 1) * along
             packed = x.dtype.is_floating_point and x.varies_by_column
             return elements * max(x.dtype.itemsize, 2 if packed else 4) // 4
 
-        left = self.consumer_registers - self.schedule.accumulator_registers - SPARE_REGISTERS - 8
+        left = self.consumer_registers - self.schedule.accumulator_registers - SPARE_REGISTERS
         chosen = []
         for access in sorted((x for x in self.demands.reads if not x.is_counter), key=registers):
             left -= registers(access)

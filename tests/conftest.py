@@ -1,0 +1,44 @@
+import os
+import tempfile
+
+import pytest
+import torch
+
+import fuser
+from fuser.runtime import executable
+
+
+def pytest_configure(config):
+    """Tests never touch the user's cache. Parallel workers inherit the folder, and share it."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="fuser-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["FUSER_CACHE_DIR"] = folder.name
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """Where kernel tests run: the GPU if there is one, and otherwise the simulator.
+
+    Results start out as NaN, or as nonsense for integers, so an element that no kernel writes is noticed. The torch
+    evaluation is out of reach, so no test can pass by way of it.
+    """
+    allocate = torch.empty_strided
+
+    def poisoned(*args, **kwargs):
+        tensor = allocate(*args, **kwargs)
+        return tensor.fill_(float("nan") if tensor.is_floating_point() else 101)
+
+    monkeypatch.setattr(executable.torch, "empty_strided", poisoned)
+    monkeypatch.setattr("fuser.jitted.evaluate", lambda *_: pytest.fail("the call was evaluated through torch"))
+    if torch.cuda.is_available():
+        yield torch.device("cuda", torch.cuda.current_device())
+    else:
+        with fuser.simulate(target="h100"):
+            yield torch.device("cpu")

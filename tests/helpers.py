@@ -1,0 +1,59 @@
+import dataclasses
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import fuser
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+H100 = fuser.schedulers.TARGETS["h100"]
+TINY_H100 = dataclasses.replace(H100, name="h100 with 4 SMs", sms=4)
+
+
+def meta(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def guarded(values):
+    """The same values, in the middle of a buffer of NaN."""
+    if not values.is_floating_point():
+        return values
+    padding = 256
+    buffer = values.new_full((values.numel() + 2 * padding,), float("nan"))
+    return buffer[padding:-padding].view(values.shape).copy_(values)
+
+
+def randn(device, *shape, dtype=torch.float16):
+    return guarded(torch.randn(shape, device=device).to(dtype))
+
+
+def small_integers(device, *shape, dtype=torch.float16):
+    """Products and sums of these are exact in fp32, so a matmul must match its reference bit for bit."""
+    return guarded(torch.randint(-3, 4, shape, device=device).to(dtype))
+
+
+def operands(device, layout, m, n, k, dtype=torch.float16, make=small_integers):
+    """A [m, k] and a [k, n] matrix, stored as nvFuser's layout name says."""
+    a = make(device, m, k, dtype=dtype) if layout[0] == "T" else make(device, k, m, dtype=dtype).T
+    b = make(device, k, n, dtype=dtype) if layout[1] == "T" else make(device, n, k, dtype=dtype).T
+    return a, b
+
+
+def in_float64(args):
+    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, args)
+
+
+def check(function, *args, exact=False, kernels=None, schedule=None, **tolerances):
+    """Compare the jitted function with itself: run in float64 for the values, and as it is for shapes and dtypes."""
+    jitted = fuser.jit(function, schedule=schedule)
+    if kernels is not None:
+        assert [kernel.scheduler for kernel in jitted.plan(*args).kernels] == kernels
+    results = jitted(*args)
+    eager, precise = function(*args), function(*in_float64(args))
+    for result, like, expected in zip(*map(tree_leaves, (results, eager, precise)), strict=True):
+        if exact:
+            tolerances = {"rtol": 0, "atol": 0}
+        torch.testing.assert_close(result, expected.to(like.dtype), equal_nan=True, **tolerances)
+    return results
