@@ -11,7 +11,7 @@ import numpy as np
 
 from fuser.simulator.errors import Fault
 from fuser.simulator.formats import Array
-from fuser.simulator.lanes import Lanes, Topology, round_up
+from fuser.simulator.lanes import Lanes, Topology, distinct, round_up
 from fuser.simulator.registers import POISON
 
 WINDOW_SHIFT = 56
@@ -66,14 +66,19 @@ class Space(ABC):
 
     def store(self, lanes: Lanes, addresses: Array, values: Array) -> None:
         size = values.shape[-1] * values.itemsize
-        self.write(self.locate(lanes, addresses, size, size), values)
+        self._store_at(self.locate(lanes, addresses, size, size), values)
+
+    def _store_at(self, offsets: Array, values: Array) -> None:
+        """A thread's own write, as opposed to an asynchronous one."""
+        self.write(offsets, values)
 
     @abstractmethod
     def _translate(self, lanes: Lanes, addresses: Array, size: int | Array) -> tuple[Array, Array]:
         """Offsets in `data`, and which accesses are out of range."""
 
     @abstractmethod
-    def extent(self) -> str: ...
+    def extent(self) -> str:
+        """What may be accessed, in words."""
 
 
 class GlobalSpace(Space):
@@ -120,7 +125,7 @@ class ParameterSpace(Space):
         self.data = np.frombuffer(contents.ljust(round_up(self._size, CHUNK), b"\0"), np.uint8)
 
     def store(self, lanes: Lanes, addresses: Array, values: Array) -> None:
-        lanes.forbid(np.ones(1, bool), "kernel parameters are read-only")
+        raise Fault(int(lanes.ids[0]), "kernel parameters are read-only")
 
     def _translate(self, lanes: Lanes, addresses: Array, size: int | Array) -> tuple[Array, Array]:
         return addresses, (addresses < 0) | (addresses > self._size - size)
@@ -155,36 +160,37 @@ class SharedSpace(Space):
         self.unfenced = np.zeros(len(self.data) // CHUNK, bool)
         """The chunks that threads have stored to since their block's last `fence.proxy.async`."""
 
-    def store(self, lanes: Lanes, addresses: Array, values: Array) -> None:
-        size = values.shape[-1] * values.itemsize
-        offsets = self.locate(lanes, addresses, size, size)
-        self.write(offsets, values)
-        self.unfenced[offsets // CHUNK] = True
-
     def require_fenced(self, lane: int, chunks: Array) -> None:
         """TMA and wgmma read through the async proxy, which need not see a thread's stores until it is fenced."""
         if np.count_nonzero(self.unfenced[chunks // CHUNK]):
             raise Fault(lane, "this reads shared memory that threads have written with no fence.proxy.async since")
 
+    def _store_at(self, offsets: Array, values: Array) -> None:
+        self.write(offsets, values)
+        self.unfenced[offsets // CHUNK] = True
+
     def _translate(self, lanes: Lanes, addresses: Array, size: int | Array) -> tuple[Array, Array]:
         inside = addresses - (self._topology.rank[lanes.index] << RANK_SHIFT)
-        return self._topology.block[lanes.index] * self.pitch + inside, self._beyond(inside, size)
+        return self._topology.block[lanes.index] * self.pitch + inside, self.beyond(inside, size)
 
-    def _beyond(self, inside: Array, size: int | Array) -> Array:
+    def beyond(self, inside: Array, size: int | Array) -> Array:
         return (inside < SHARED_START) | (inside > SHARED_START + self.size - size)
 
     def extent(self) -> str:
         return f"the block's {self.size} bytes, which start at {SHARED_START:#x}"
 
 
-class ClusterSpace(SharedSpace):
+class ClusterSpace(Space):
     """The same memory as `shared::cluster` addresses it, which reaches the other blocks of the cluster."""
 
     name = "shared::cluster"
 
-    def __init__(self, shared: SharedSpace, live_threads: Array) -> None:
-        vars(self).update(vars(shared))
-        self._live_threads = live_threads
+    def __init__(self, shared: SharedSpace, topology: Topology, live_threads: Array) -> None:
+        self._shared, self._topology, self._live_threads = shared, topology, live_threads
+        self.data = shared.data
+
+    def _store_at(self, offsets: Array, values: Array) -> None:
+        self._shared._store_at(offsets, values)
 
     def _translate(self, lanes: Lanes, addresses: Array, size: int | Array) -> tuple[Array, Array]:
         cluster_size = self._topology.cluster_size
@@ -192,7 +198,10 @@ class ClusterSpace(SharedSpace):
         lanes.forbid(rank >= cluster_size, lambda i: f"a cluster of {cluster_size} has no block of rank {rank[i]}")
         block = self._topology.cluster[lanes.index] * cluster_size + rank
         lanes.forbid(self._live_threads[block] == 0, lambda i: f"the block of rank {rank[i]} has exited")
-        return block * self.pitch + inside, self._beyond(inside, size)
+        return block * self._shared.pitch + inside, self._shared.beyond(inside, size)
+
+    def extent(self) -> str:
+        return self._shared.extent()
 
 
 class GenericSpace:
@@ -215,10 +224,8 @@ class GenericSpace:
 
     def _route(self, addresses: Array) -> Iterator[tuple[Space, Array, Array]]:
         windows = addresses >> WINDOW_SHIFT
-        for window in range(int(windows.min()), int(windows.max()) + 1):
+        for window in distinct(windows):
             chosen = windows == window
-            if not chosen.any():
-                continue
             if window in self._windows:
                 yield self._windows[window], chosen, addresses[chosen] - (window << WINDOW_SHIFT)
             else:

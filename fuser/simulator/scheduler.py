@@ -18,6 +18,9 @@ from fuser.simulator.lanes import NO_LANES, Lanes
 if TYPE_CHECKING:
     from fuser.simulator.wave import Wave
 
+FRUITLESS_POLLS = 1000
+"""How often lanes may read the same thing again, with every other lane stuck, before it counts as a deadlock."""
+
 
 @dataclass
 class Sleeper:
@@ -42,6 +45,9 @@ class Scheduler:
         self._preempted: list[dict[int, Lanes]] = []
         self._gathering: dict[int, Lanes] = {}
         self._postponed: list[tuple[int, Lanes, Callable[[], None]]] = []
+        self._polling: dict[int, Lanes] = {}
+        self._last_seen: dict[tuple[int, int], bytes] = {}
+        self._fruitless_polls = 0
 
     def run(self) -> None:
         """Run until every lane has exited or waits for something else to happen."""
@@ -88,6 +94,29 @@ class Scheduler:
             sleeper.asleep ^= waking
         self.sleepers = [sleeper for sleeper in self.sleepers if np.count_nonzero(sleeper.asleep)]
 
+    def poll(self, lanes: Lanes, *seen: Array) -> bool:
+        """Let lanes proceed from a read that may be part of a spin loop, and return whether it looks like one.
+
+        Lanes that saw the same as last time are held until `retry_polls`.
+        """
+        key, observation = (self.pc, int(lanes.ids[0])), b"".join(array.tobytes() for array in seen)
+        if self._last_seen.get(key) == observation:
+            _merge(self._polling, self.pc, lanes)
+            return True
+        self._last_seen[key], self._fruitless_polls = observation, 0
+        self.proceed(lanes)
+        return False
+
+    def retry_polls(self) -> bool:
+        """Release the lanes that `poll` holds, and return whether running them is worth a try."""
+        self._fruitless_polls += 1
+        if not self._polling or self._fruitless_polls > FRUITLESS_POLLS:
+            return False
+        while self._polling:
+            pc, lanes = self._polling.popitem()
+            self.jump(pc + 1, lanes)
+        return True
+
     def recount(self) -> None:
         """Retry the collective instructions, since some of the lanes that they lacked may have exited."""
         while self._gathering:
@@ -98,7 +127,7 @@ class Scheduler:
         waiting: dict[int, Lanes] = {}
         for sleeper in self.sleepers:
             _merge(waiting, sleeper.pc, sleeper.lanes.where(sleeper.asleep))
-        for pc, lanes in self._gathering.items():
+        for pc, lanes in (*self._gathering.items(), *self._polling.items()):
             _merge(waiting, pc, lanes)
         return waiting
 

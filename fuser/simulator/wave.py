@@ -52,7 +52,7 @@ class Wave:
             "param": launch.parameters,
             "local": LocalSpace(self.topology.lanes, self.program.local.size),
             "shared": self.shared,
-            "shared::cluster": ClusterSpace(self.shared, self.live_threads),
+            "shared::cluster": ClusterSpace(self.shared, self.topology, self.live_threads),
         }
         self.generic = GenericSpace(self.spaces)
         self.registers = self.program.registers.allocate(self.topology.lanes, self._value_of)
@@ -62,7 +62,7 @@ class Wave:
     def run(self) -> None:
         try:
             self.scheduler.run()
-            while any(unit.unblock() for unit in list(self._units.values())):
+            while any(unit.unblock() for unit in list(self._units.values())) or self.scheduler.retry_polls():
                 self.scheduler.run()
             if self.live.any():
                 raise SimulationError(self._describe_deadlock())

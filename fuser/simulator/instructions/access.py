@@ -31,17 +31,21 @@ def _vector(d: Decoder, operand: str) -> tuple[list[str], str]:
 @instruction("ld", "ldu")
 def load(d: Decoder) -> Operation:
     space, (destination, source, *_) = d.space(), d.expect(2, 3)
+    may_spin = d.option("volatile", "relaxed", "acquire") is not None
     names, kind = _vector(d, destination)
     kind = kind if kind in INTEGERS else bits_type(kind)
     address, writers = d.address(source, space), [d.writer(name, kind) for name in names]
     dtype = DTYPES[kind]
 
     def step(wave: Wave, lanes: Lanes) -> None:
-        values = wave.space(space).load(lanes, address(wave, lanes), len(names) * dtype.itemsize).view(dtype)
+        addresses = address(wave, lanes)
+        values = wave.space(space).load(lanes, addresses, len(names) * dtype.itemsize).view(dtype)
         for position, write in enumerate(writers):
             write(wave, lanes, values[:, position])
+        if may_spin:
+            wave.scheduler.poll(lanes, addresses, values)
 
-    return Operation(step)
+    return Operation(step, reschedules=may_spin)
 
 
 @instruction("st")
@@ -81,6 +85,7 @@ UPDATES: dict[str, Callable[..., Array]] = {
 def atomic(d: Decoder) -> Operation:
     space, name, kind = d.space(), d.choice(*UPDATES), d.choice(*INTEGERS, *FLOATS)
     d.ignore("noftz", *ORDERINGS)
+    may_spin = d.name == "atom"
     destination, target, *sources = d.operands if d.name == "atom" else ["_", *d.operands]
     if len(sources) != 1 + (name == "cas") + d.flag("L2::cache_hint") or (kind in FLOATS and name != "add"):
         raise Unsupported("its operands do not suit its operation")
@@ -91,7 +96,7 @@ def atomic(d: Decoder) -> Operation:
     def step(wave: Wave, lanes: Lanes) -> None:
         addresses, operands = address(wave, lanes), [read(wave, lanes) for read in readers]
         old = wave.space(space).load(lanes, addresses, dtype.itemsize).view(dtype)[:, 0]
-        # Blocks use equal addresses for different shared memory. The block's number goes in bits that none uses.
+        # Clusters use equal addresses for different shared memory, so add the cluster's number in spare bits.
         private = space.startswith("shared") | (addresses >> WINDOW_SHIFT == WINDOWS["shared"])
         cells = addresses + private * (wave.topology.cluster[lanes.index] << 32)
         _, first, cell = np.unique(cells, return_index=True, return_inverse=True)
@@ -101,8 +106,10 @@ def atomic(d: Decoder) -> Operation:
             contents[cell[turn]] = update(old[turn], *[operand[turn] for operand in operands])
         wave.space(space).store(lanes, addresses, contents[cell, None])
         write(wave, lanes, old)
+        if may_spin:
+            wave.scheduler.poll(lanes, addresses, old)
 
-    return Operation(step)
+    return Operation(step, reschedules=may_spin)
 
 
 def _turns(cell: Array) -> list[Array]:

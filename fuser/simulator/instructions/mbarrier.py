@@ -66,15 +66,15 @@ class Mbarriers(Unit):
         lanes.forbid(phases >> 32, "the mbarrier was never initialized, or has been overwritten")
         return phases
 
-    def update(self, lane: int, offset: int, arrivals: int, size: int) -> bool:
+    def update(self, lane: int, offset: int, arrivals: int, size: int, pc: int | None = None) -> bool:
         """Count arrivals, and expect `size` more bytes. Returns whether that completed the phase."""
         barrier = self._barriers[offset]
         barrier.pending -= arrivals
         barrier.bytes_pending += size
         if barrier.pending < 0:
-            raise Fault(lane, f"more than the mbarrier's {barrier.expected} arrivals come in one phase")
+            raise Fault(lane, f"more than the mbarrier's {barrier.expected} arrivals come in one phase", pc)
         if abs(barrier.bytes_pending) >= COUNT_LIMIT:
-            raise Fault(lane, f"an mbarrier cannot count {barrier.bytes_pending} bytes")
+            raise Fault(lane, f"an mbarrier cannot count {barrier.bytes_pending} bytes", pc)
         if barrier.pending or barrier.bytes_pending:
             return False
         barrier.phase += 1
@@ -115,8 +115,7 @@ class Mbarriers(Unit):
             while transfers:
                 transfer, landed = transfers.popleft(), True
                 transfer.land()
-                self.wave.scheduler.pc = transfer.pc
-                if self.update(transfer.lane, offset, transfer.arrivals, -transfer.size):
+                if self.update(transfer.lane, offset, transfer.arrivals, -transfer.size, transfer.pc):
                     break
         return landed
 
@@ -198,17 +197,22 @@ def arrive(d: Decoder) -> Operation:
     return Operation(step)
 
 
-@instruction("mbarrier.try_wait")
-def try_wait(d: Decoder) -> Operation:
-    """The manual lets this suspend a thread for as long as the system likes. Here that is until it can succeed."""
+@instruction("mbarrier.try_wait", "mbarrier.test_wait")
+def wait(d: Decoder) -> Operation:
     destination, target, phase, *_ = d.expect(3, 4)
     parity = d.reader(phase, "s32" if d.flag("parity") else "s64")
     barrier, write = barrier_operand(d, target, _space(d)), d.writer(destination, "pred")
+    suspends = d.name.endswith("try_wait")
 
     def step(wave: Wave, lanes: Lanes) -> None:
         unit, offsets, parities = wave.unit(Mbarriers), barrier(wave, lanes), parity(wave, lanes).copy()
-        unit.phases(lanes, offsets)
-        write(wave, lanes, np.ones(1, bool))
-        wave.scheduler.sleep(lanes, lambda: unit.has_completed(offsets, parities), offsets)
+        phases = unit.phases(lanes, offsets)
+        if suspends:  # The manual leaves the time limit to the system. Here there is none.
+            write(wave, lanes, np.ones(1, bool))
+            wave.scheduler.sleep(lanes, lambda: unit.has_completed(offsets, parities), offsets)
+        else:
+            write(wave, lanes, unit.has_completed(offsets, parities))
+            if wave.scheduler.poll(lanes, offsets, phases) and unit.land(offsets):
+                wave.scheduler.notify()
 
     return Operation(step, reschedules=True)
