@@ -148,10 +148,10 @@ CASES = [
         lambda a, b, c: 0 if c < 0 else 1 if a > b else 2,
     ),
     (
-        "setp.lt.s32 %p1, a, 0; setp.ne.s32 %p2, b, 0; xor.pred %p1, %p1, %p2; not.pred %p1, %p1; selp.b32 d, 1, 0, %p1",
+        "setp.lt.s32 %p1, a, 0; setp.ne.s32 %p2, b, 0; xor.pred %p1, %p1, %p2; selp.b32 d, 1, 0, %p1",
         "u32",
         "s32 s32",
-        lambda a, b: (a < 0) == (b != 0),
+        lambda a, b: (a < 0) != (b != 0),
     ),
 ]
 

@@ -31,7 +31,8 @@ def test_each_thread_loops_its_own_number_of_times(launch):
 
 
 def test_braces_scope_registers_and_labels(launch):
-    count = "{{ .reg .b32 n; .reg .pred p; mov.b32 n, {}; L: add.u32 %r1, %r1, n; sub.u32 n, n, 1; setp.gt.s32 p, n, 0; @p bra L; }}"
+    count = """{{ .reg .b32 n; .reg .pred p; mov.b32 n, {};
+        L: add.u32 %r1, %r1, n; sub.u32 n, n, 1; setp.gt.s32 p, n, 0; @p bra L; }}"""
     out = words(32)
     body = f".reg .b32 n; mov.b32 n, 100; mov.b32 %r1, 0; {count.format(3)} {count.format(4)} add.u32 %r1, %r1, n;"
     launch(body + store_row("out", 1, 1), out=out)
