@@ -22,6 +22,9 @@ STATEMENT = re.compile(r"(?:@(!?[\w$%]+)\s+)?([\w.:]+)\s*(.*)", re.DOTALL)
 OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,]+")
 REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s+(.*)", re.DOTALL)
 
+CARRY = "CC.CF"
+"""The carry flag, which every kernel has without declaring it."""
+
 
 class Variable(NamedTuple):
     """A parameter, or a variable in memory. Dynamic shared memory has size 0."""
@@ -116,7 +119,7 @@ def _variables(text: str) -> list[Variable]:
 
 
 def _parse_body(text: str, position: int, kernel: Kernel) -> None:
-    outermost = Scope(None)
+    outermost = Scope(None, {CARRY: "pred"})
     scope: Scope | None = outermost
     while scope:
         item = BODY_ITEM.match(text, position)

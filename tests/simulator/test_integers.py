@@ -156,6 +156,23 @@ CASES = [
 ]
 
 
+@pytest.mark.parametrize(
+    ("text", "formula"),
+    [
+        ("add.cc.u32 %r1, %r1, %r3; addc.cc.u32 %r2, %r2, %r4; addc.u32 %r5, 0, 0", lambda a, b: a + b >> 32),
+        ("sub.cc.u32 %r1, %r1, %r3; subc.cc.u32 %r2, %r2, %r4; subc.u32 %r5, 0, 0", lambda a, b: a - b >> 32),
+        (
+            "mad.lo.cc.u32 %r2, %r1, %r2, %r3; mov.b64 {_, %r6}, a; madc.hi.u32 %r5, %r1, %r6, %r4",
+            lambda a, b: (a % 2**32) * (a >> 32) + b,
+        ),
+    ],
+    ids=["add", "sub", "mad"],
+)
+def test_carry_chains(apply, text, formula):
+    text = f"mov.b64 {{%r1, %r2}}, a; mov.b64 {{%r3, %r4}}, b; {text}; mov.b64 d, {{%r2, %r5}}"
+    check(apply, text, "u64", samples("u64", "u64"), formula)
+
+
 @pytest.mark.parametrize(("text", "result", "kinds", "formula"), CASES, ids=[case[0][:30] for case in CASES])
 def test_instruction(apply, text, result, kinds, formula):
     check(apply, text, result, samples(*kinds.split()), formula)

@@ -5,8 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from fuser.simulator.decoder import Decoder, Operation, instruction
-from fuser.simulator.formats import DTYPES, INTEGERS, Array
+from fuser.simulator.formats import DTYPES, INTEGERS, Array, bits_type
 from fuser.simulator.instructions import floating
+from fuser.simulator.lanes import Lanes
+from fuser.simulator.syntax import CARRY
+from fuser.simulator.wave import Wave
 
 
 def _remainder(a: Array, b: Array) -> Array:
@@ -37,11 +40,13 @@ ARITHMETIC: dict[str, tuple[Callable[..., Array], int]] = {
     "abs": (np.abs, 1),
     "neg": (np.negative, 1),
 }
-PRODUCTS: dict[str, Callable[[Array, Array], Array]] = {"lo": np.multiply, "hi": _high_product, "wide": _wide_product}
+PRODUCTS: dict[str, Callable[..., Array]] = {"lo": np.multiply, "hi": _high_product, "wide": _wide_product}
 
 
 @instruction(*ARITHMETIC)
 def arithmetic(d: Decoder) -> Operation:
+    if d.name in ("add", "sub") and "cc" in d.modifiers:
+        return with_carry(d)
     kind = d.option(*INTEGERS)
     if not kind:
         return floating.arithmetic(d)
@@ -53,6 +58,8 @@ def arithmetic(d: Decoder) -> Operation:
 
 @instruction("mul", "mad")
 def multiply(d: Decoder) -> Operation:
+    if d.name == "mad" and "cc" in d.modifiers:
+        return with_carry(d)
     kind = d.option(*INTEGERS)
     if not kind:
         return floating.arithmetic(d)
@@ -62,6 +69,26 @@ def multiply(d: Decoder) -> Operation:
     if d.name == "mul":
         return d.compute(product, result, kind, kind)
     return d.compute(lambda a, b, c: product(a, b) + c, result, kind, kind, result)
+
+
+@instruction("addc", "subc", "madc")
+def with_carry(d: Decoder) -> Operation:
+    """The steps of wider arithmetic. A name that ends in `c` takes the carry or borrow in, and `.cc` passes it on."""
+    kind, subtracts = d.choice("u32", "s32", "u64", "s64"), d.name.startswith("sub")
+    product = PRODUCTS[d.choice("lo", "hi")] if d.name.startswith("mad") else lambda a: a
+    destination, *factors, last = d.expect(4 if d.name.startswith("mad") else 3)
+    readers, read_last = [d.reader(name, kind) for name in factors], d.reader(last, bits_type(kind))
+    carry_in = d.reader(CARRY if d.name.endswith("c") else "0", "pred")
+    write, carry_out = d.writer(destination, bits_type(kind)), d.writer(CARRY if d.flag("cc") else "_", "pred")
+
+    def step(wave: Wave, lanes: Lanes) -> None:
+        b, carry = read_last(wave, lanes), carry_in(wave, lanes)
+        a = product(*[read(wave, lanes) for read in readers]).view(b.dtype)
+        result = a - b - carry if subtracts else a + b + carry
+        carry_out(wave, lanes, (result > a if subtracts else result < a) | carry & (result == a))
+        write(wave, lanes, result)
+
+    return Operation(step)
 
 
 @instruction("dp4a")
