@@ -116,6 +116,14 @@ class Decoder:
             raise Unsupported(f"it has {len(self.operands)} operands")
         return self.operands
 
+    @staticmethod
+    def immediate(operand: str) -> int:
+        """An operand that must be known when decoding."""
+        try:
+            return int(operand.rstrip("U"), 0)
+        except ValueError:
+            raise Unsupported(f"{operand} is not an integer") from None
+
     def label(self, name: str) -> int:
         target = self._statement.scope.label(name)
         if target is None:
@@ -127,6 +135,8 @@ class Decoder:
         found = self._statement.scope.register(name)
         if not found:
             return None
+        if found[1] not in DTYPES:
+            raise Unsupported(f"{name} has the type .{found[1]}")
         bank = bank_of(DTYPES[found[1]])
         return bank, self._layout.row(bank, (found[0], name))
 
@@ -172,7 +182,7 @@ class Decoder:
         match = ADDRESS.fullmatch(operand)
         if not match:
             raise Unsupported(f"{operand} is not an address")
-        offset = int(match[2] or "0", 0)
+        offset = self.immediate(match[2] or "0")
         place = self.register(match[1])
         if space.startswith("shared") or (place and place[0].itemsize == 4):
             short, wrapped = self.reader(match[1], "u32"), np.uint32(offset % 2**32)

@@ -73,6 +73,7 @@ class FloatFormat:
         if self.name in ("f32", "tf32"):
             return values.astype(np.float32).view(self.storage)
         sign_bit = 1 << (self.exponent_bits + self.mantissa_bits)
+        codes: Array
         if self.name == "f16":
             codes = values.astype(np.float16).view(np.uint16)
         elif self.name == "bf16":

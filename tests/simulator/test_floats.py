@@ -141,6 +141,13 @@ def test_special_values(apply, text, formula):
         assert_same(apply(text, np.float32, a, b), formula(a, b))
 
 
+@pytest.mark.parametrize("kind", ["f16", "bf16"])
+def test_packed_maximum_of_magnitudes(apply, kind):
+    a, b = (stored([*column, 0], kind) for column in special_pairs())
+    result = apply(f"abs.{kind}x2 d, a; max.{kind}x2 d, d, b", np.uint32, a.view(np.uint32), b.view(np.uint32))
+    assert_same(value(result, kind), extremum(max, False)(np.abs(value(a, kind)), value(b, kind)))
+
+
 @pytest.mark.parametrize("unordered", [False, True])
 @pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
 def test_comparisons_with_nan(apply, name, unordered):

@@ -13,7 +13,7 @@ CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;"
 BARRIER = "base+256"
 ARRIVE_AT_PEER = "add.u32 %r1, base, 256; mapa.shared::cluster.u32 %r1, %r1, 1;"
 LOAD = f"""{initialize((BARRIER, 1))} @%p0 mbarrier.arrive.expect_tx.shared::cta.b64 _, [{BARRIER}], 256;
-    @%p0 {TMA_LOAD.format(1)} [base], [rows, {{0}}], [{BARRIER}];"""
+    @%p0 {TMA_LOAD.format(2)} [base], [rows, {{0, 0}}], [{BARRIER}];"""
 READ_SHARED = "mad.lo.u32 %r1, tid, 4, base; ld.shared.f32 %r2, [%r1]; st.global.f32 [out_row], %r2;"
 
 
@@ -33,7 +33,7 @@ class Twins(NamedTuple):
             cluster=2,
             shared=264,
             x=x,
-            rows=Map(x, (64,)),
+            rows=Map(x.view(2, 64), (1, 64)),
             out=out,
         )
         return out
@@ -67,6 +67,7 @@ FAULTS = {
     "opcode": Twins("HOLE.b32 %r1, tid;", "not", "knot", r"unknown instruction.*\n.*: knot.b32 %r1, tid;"),
     "modifier": Twins("add.HOLE.f32 %r1, tid, tid;", "rz", "rx", r"unknown instruction.*\.rx"),
     "operand": Twins("mov.u32 %r1, HOLE;", "%laneid", "%smid", "unknown instruction.*%smid"),
+    "immediate": Twins("lop3.b32 %r1, tid, tid, tid, HOLE;", "0x80", "tid", "tid is not an integer"),
     "trap": Twins("setp.eq.u32 %p1, gid, HOLE; @%p1 trap;", "128", "70", r"trapped\n.*block \(1, 0, 0\), thread \(6,"),
     "barrier count too high": Twins(
         "bar.sync 1, HOLE;", "64", "96", r"deadlock.*\n.*thread \(0, 0, 0\): bar.sync 1, 96"
@@ -101,11 +102,12 @@ FAULTS = {
         r"without waiting for this remote arrival\n.*block \(0, 0, 0\)",
     ),
     "multicast to an exited block": Twins(
-        f"""{initialize((BARRIER, 1))} setp.eq.u32 %p1, rank, 1; @%p1 ret; {CLUSTER_SYNC} mov.b16 %h0, HOLE;
-        @%p0 mbarrier.arrive.expect_tx.shared::cta.b64 _, [{BARRIER}], 256;
-        @%p0 {TMA_LOAD.format(1)}.multicast::cluster [base], [rows, {{0}}], [{BARRIER}], %h0; {wait(BARRIER, 0)}""",
-        "1",
-        "3",
+        f"""{initialize((BARRIER, 1))} setp.eq.u32 %p1, rank, 1; HOLE {CLUSTER_SYNC}
+        @%p0 mbarrier.arrive.expect_tx.shared::cta.b64 _, [{BARRIER}], 256; setp.eq.u32 %p1, gid, 0; mov.b16 %h0, 3;
+        @%p1 {TMA_LOAD.format(2)}.multicast::cluster [base], [rows, {{0, 0}}], [{BARRIER}], %h0;
+        {wait(BARRIER, 0)} {CLUSTER_SYNC}""",
+        "",
+        "@%p1 ret;",
         "the block of rank 1 has exited",
     ),
 }
@@ -142,3 +144,22 @@ def test_fault(launch, simulate, twins):
 def test_poison(launch, simulate, twins):
     assert (twins.run(launch, twins.right) == 1).all()
     assert twins.run(simulate, twins.wrong).isnan().all()
+
+
+def test_a_released_producer_runs_before_its_consumer_goes_on(launch, simulate):
+    def consume(launch, actions):
+        refill = f"""mbarrier.arrive.expect_tx.shared::cta.b64 _, [{BARRIER}], 128;
+            {TMA_LOAD.format(2)} [base], [rows, {{0, 0}}], [{BARRIER}];"""
+        body = f"""
+            {initialize((BARRIER, 1), ("base+128", 32))}
+            setp.eq.u32 %p1, warp, 0; @%p1 bra CONSUME; setp.ne.u32 %p1, lane, 0; @%p1 ret;
+            {refill} {wait("base+128", 0)} {refill} {wait(BARRIER, 1)} ret;
+            CONSUME: {wait(BARRIER, 0)} {actions}
+        """
+        out = torch.zeros(32)
+        launch(body, threads=64, shared=264, rows=Map(torch.ones(1, 32), (1, 32)), out=out)
+        return out
+
+    release = "mbarrier.arrive.shared::cta.b64 _, [base+128];"
+    assert (consume(launch, READ_SHARED + release) == 1).all()
+    assert consume(simulate, release + READ_SHARED).isnan().all()

@@ -132,10 +132,12 @@ class Staged:
             cvt.u64.u32 {register}, %r1; or.b64 {register}, {register}, {fields:#x};"""
 
 
-def sparsify(kind, k):
+def sparsify(kind, k, skip_first_column):
     """A random sparse [64, k] matrix, its stored elements, and the metadata nibble of each group."""
     size, kept = (2, 1) if kind == "tf32" else (4, 2)
-    positions = torch.rand(64, k // size, size).argsort()[..., :kept].sort().values
+    order = torch.rand(64, k // size, size)
+    order[:, 0, 0] += skip_first_column
+    positions = order.argsort()[..., :kept].sort().values
     stored = matrix(64, k // 2, kind)
     dense = torch.zeros(64, k // size, size).double().scatter(2, positions, stored.view(64, -1, kept))
     nibbles = 4 + 10 * positions[..., 0] if kind == "tf32" else positions[..., 0] + 4 * positions[..., 1]
@@ -157,13 +159,20 @@ def metadata_words(nibbles, kind, selector):
     return words.int()
 
 
-def check_wgmma(launch, types, n=24, span=128, transposed=(0, 0), from_registers=False, selector=None, sign=1, adds=1):
-    """Two products along K. A selector makes them sparse."""
+def check_wgmma(
+    launch, types, n=24, span=128, transposed=(0, 0), from_registers=False, selector=None, sign=1, adds=1, unread=None
+):
+    """Two products along K. A selector makes them sparse, and `unread` then fills a row of B that A never selects."""
     (kind, a_kind, b_kind), sparse = types.split("."), selector is not None
     size = DTYPES[a_kind].itemsize
     k = (64 if sparse else 32) // size
-    a, stored, nibbles = sparsify(a_kind, 2 * k) if sparse else (*[matrix(64, 2 * k, a_kind)] * 2, None)
+    a, stored, nibbles = (
+        sparsify(a_kind, 2 * k, unread is not None) if sparse else (*[matrix(64, 2 * k, a_kind)] * 2, None)
+    )
     b, c = matrix(n, 2 * k, b_kind), matrix(64, n, kind)
+    expected = c_fragment(sign * a @ b.T + adds * c, kind)
+    if unread is not None:
+        b[:, 0] = unread
     staged_a = Staged(stored, a_kind, span, transposed[0], 0)
     staged_b = Staged(b, b_kind, span, transposed[1], len(staged_a.image))
     image, held_c = torch.cat([staged_a.image, staged_b.image]), c_fragment(c, kind)
@@ -191,7 +200,7 @@ def check_wgmma(launch, types, n=24, span=128, transposed=(0, 0), from_registers
     """
     metadata = metadata_words(nibbles, a_kind, selector) if sparse else torch.zeros(128, 2, dtype=torch.int32)
     launch(body, threads=128, shared=len(image), image=image, a=a_fragment(stored, a_kind), e=metadata, c=held_c)
-    assert torch.equal(held_c, c_fragment(sign * a @ b.T + adds * c, kind))
+    assert torch.equal(held_c, expected)
 
 
 @pytest.mark.parametrize("transposed", [(0, 0), (0, 1), (1, 0), (1, 1)], ids=str)
@@ -225,3 +234,7 @@ def test_sparse_wgmma_types(launch, types, from_registers):
 )
 def test_sparse_wgmma_layouts(launch, span, transposed, selector):
     check_wgmma(launch, "f32.f16.f16", span=span, transposed=transposed, selector=selector)
+
+
+def test_sparse_wgmma_never_reads_what_a_skips(launch):
+    check_wgmma(launch, "f32.f16.f16", selector=0, unread=torch.nan)

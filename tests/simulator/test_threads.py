@@ -168,12 +168,12 @@ def test_generic_addresses_reach_every_space(launch):
         rem.u32 %r3, tid, 3; setp.eq.u32 %p1, %r3, 1; setp.eq.u32 %p2, %r3, 2;
         @%p1 add.u64 %rd1, %rd2, 4; @%p2 add.u64 %rd1, %rd3, 4;
         mad.lo.u32 %r5, tid, 4, base; st.shared.b32 [%r5], 0;
-        ld.b32 %r4, [%rd1];
+        ld.b32 %r4, [%rd1]; isspacep.shared %p3, %rd1; @%p3 add.u32 %r4, %r4, 1000;
     """
     out = words(32)
     module = ".global .align 4 .b8 table[8] = {1, 0, 0, 0, 44, 1};"
     launch(body + store_row("out", 4, 1), shared=128, module=module, out=out)
-    assert out.tolist() == [(100 + tid, 200 + tid, 300)[tid % 3] for tid in range(32)]
+    assert out.tolist() == [(1100 + tid, 200 + tid, 300)[tid % 3] for tid in range(32)]
 
 
 def test_atomics_take_effect_one_at_a_time(launch):

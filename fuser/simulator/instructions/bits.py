@@ -46,7 +46,7 @@ def logic(d: Decoder) -> Operation:
 
 @instruction("lop3")
 def lookup_logic(d: Decoder) -> Operation:
-    kind, table = d.choice("b32"), int(d.expect(5)[4], 0)
+    kind, table = d.choice("b32"), d.immediate(d.expect(5)[4])
 
     def look_up(a: Array, b: Array, c: Array, _: Array) -> Array:
         result = np.zeros_like(a)

@@ -212,7 +212,7 @@ def commit(d: Decoder) -> Operation:
 
 @instruction("cp.async.bulk.wait_group")
 def wait(d: Decoder) -> Operation:
-    allowed, read_only = int(d.expect(1)[0], 0), d.flag("read")
+    allowed, read_only = d.immediate(d.expect(1)[0]), d.flag("read")
 
     def step(wave: Wave, lanes: Lanes) -> None:
         wave.scheduler.postpone(lanes, partial(wave.unit(BulkStores).wait, lanes, allowed, read_only))

@@ -32,7 +32,7 @@ def create_cache_policy(d: Decoder) -> Operation:
 def set_register_count(d: Decoder) -> Operation:
     d.choice("inc", "dec")
     d.ignore("sync", "aligned", "u32")
-    if int(d.expect(1)[0], 0) not in range(24, 257, 8):
+    if d.immediate(d.expect(1)[0]) not in range(24, 257, 8):
         raise Unsupported("the count must be a multiple of 8 from 24 to 256")
     return Operation(do_nothing)
 

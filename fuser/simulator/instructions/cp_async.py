@@ -58,7 +58,7 @@ def copy(d: Decoder) -> Operation:
     d.ignore("L2::64B", "L2::128B", "L2::256B")
     hinted = d.flag("L2::cache_hint")
     operands = d.expect(3 + hinted, 4 + hinted)
-    size = int(operands[2], 0)
+    size = d.immediate(operands[2])
     if (d.space(), d.space()) != ("shared", "global") or size not in sizes:
         raise Unsupported(f"it copies one of {sizes} bytes from global to shared memory")
     destination, source = d.address(operands[0], "shared"), d.address(operands[1], "global")
@@ -94,7 +94,7 @@ def commit(d: Decoder) -> Operation:
 @instruction("cp.async.wait_group", "cp.async.wait_all")
 def wait(d: Decoder) -> Operation:
     commits = d.name.endswith("all")
-    allowed = 0 if commits else int(d.expect(1)[0], 0)
+    allowed = 0 if commits else d.immediate(d.expect(1)[0])
 
     def step(wave: Wave, lanes: Lanes) -> None:
         unit = wave.unit(AsyncCopies)

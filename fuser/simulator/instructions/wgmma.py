@@ -120,7 +120,7 @@ class Multiply:
         d.ignore("sync", "aligned")
         _, n, k = map(int, re.findall(r"\d+", d.choice(*SHAPES)))
         kind, a_kind, b_kind = d.choice(*ACCUMULATORS), d.choice(*OPERAND_BYTES), d.choice(*OPERAND_BYTES)
-        a_in_registers = d.operands[1].startswith("{")
+        a_in_registers = any(operand.startswith("{") for operand in d.operands[1:])
         signs = 0 if kind == "s32" else 2
         transposes = 2 - a_in_registers if OPERAND_BYTES[a_kind] == 2 else 0
         destination, a, b, *rest = d.expect(4 + 2 * sparse + signs + transposes)
@@ -131,9 +131,9 @@ class Multiply:
         if depth_bytes != DENSE_DEPTH_BYTES * (1 + sparse) or len(self._accumulator.rows) != registers:
             raise Unsupported("its shape does not suit its types and registers")
         self._metadata = d.reader(rest.pop(0), "b32") if sparse else None
-        self._selector = int(rest.pop(0), 0) if sparse else 0
+        self._selector = d.immediate(rest.pop(0)) if sparse else 0
         self._adds = d.reader(rest.pop(0), "pred")
-        immediates = [int(text, 0) for text in rest]
+        immediates = [d.immediate(text) for text in rest]
         self._negates = immediates[:signs].count(-1) == 1
         a_transposed, b_transposed = map(bool, [0, 0, *immediates[signs:]][-2:])
         self._a = SharedOperand(a_kind, 64, DENSE_DEPTH_BYTES, a_transposed)
@@ -191,7 +191,7 @@ def commit(d: Decoder) -> Operation:
 
 @instruction("wgmma.wait_group.sync.aligned")
 def wait(d: Decoder) -> Operation:
-    allowed = int(d.expect(1)[0], 0)
+    allowed = d.immediate(d.expect(1)[0])
 
     def step(wave: Wave, lanes: Lanes) -> None:
         wave.scheduler.postpone(lanes, partial(wave.unit(Products).retire, lanes, allowed))
