@@ -1,22 +1,23 @@
 """A kernel's launch: its size and its parameters. This needs no compiler, so a cached kernel can run without one."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fuser.codegen.formats import F64, FORMATS, I64, U32, Format
+from fuser.codegen.boundary import Geometry, TensorMap
+from fuser.codegen.formats import F64, FORMATS, I64, OPERAND_FORMATS, TF32, U32, Format
 from fuser.ir import Node
 from fuser.ir.dtypes import compute_dtype
-from fuser.ir.node import Constant, Number
-from fuser.runtime.boundary import Geometry, TensorMap
+from fuser.ir.node import Constant, Number, Strided
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import ceil_div
 from fuser.schedulers.matmul import ScheduledMatmul
-from fuser.schedulers.matmul.problem import K, M, N, batch_step
-from fuser.schedulers.matmul.resources import WARP_ROWS, store_swizzle
+from fuser.schedulers.matmul.footprint import WARP_ROWS
+from fuser.schedulers.matmul.hopper import HopperFootprint, store_swizzle
+from fuser.schedulers.matmul.problem import batch_step
 from fuser.schedulers.pointwise import ScheduledPointwise
 from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window
-from fuser.schedulers.target import Target
 
 
 @dataclass(frozen=True)
@@ -58,46 +59,50 @@ class Launch:
     arguments: dict[str, Argument]
     cluster: int = 1
     blocks_per_sm: int | None = None
-    """Stated only by a kernel that shares out the register file itself."""
+    """How many blocks the schedule counts on an SM holding, which limits their registers."""
 
 
 def bind_pointwise(scheduled: ScheduledPointwise) -> Launch:
     segment, program = scheduled.segment, scheduled.design.program
-    arguments = _tensors(segment, (*program.reads, *program.writes)) | _sizes(segment, scheduled.tile_counts)
+    arguments = _addressed(segment.reads | segment.writes, (*program.reads, *program.writes))
+    arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts)
     threads = math.prod(scheduled.design.schedule.threads)
     return Launch(Geometry((math.prod(scheduled.tile_counts), 1, 1), (threads, 1, 1), 0), arguments)
 
 
-def bind_matmul(scheduled: ScheduledMatmul, target: Target) -> Launch:
-    segment, footprint, program = scheduled.segment, scheduled.design.footprint, scheduled.design.program
-    schedule, staged = scheduled.candidates[0].schedule, footprint.demands.staged
-    arguments: dict[str, Argument] = {}
-    for (name, window), tile, own, sharers in zip(
-        segment.operands.items(), footprint.operands, (M, N), reversed(schedule.cluster), strict=True
-    ):
-        box = tile.panel_width, tile.lines // sharers
-        arguments[f"{name}_map"] = _mapped(
-            window, program.batch_rank, (K, own) if tile.k_major else (own, K), box, tile.swizzle
-        )
-        arguments |= _batch_steps(name, window, program.batch_rank)
-    for access in staged:
-        window = segment.writes[access.name]
-        for width in sorted({width for _, _, width in footprint.slices}):
-            swizzle = store_swizzle(width * window.element_bytes)
-            arguments[f"{access.name}_map{width}"] = _mapped(
-                window, program.batch_rank, (-1, -2), (width, WARP_ROWS), swizzle
-            )
-        arguments |= _batch_steps(access.name, window, program.batch_rank)
-    arguments |= _tensors(segment, tuple(x for x in (*program.reads, *program.writes) if x not in staged))
-    arguments |= _sizes(segment, scheduled.tile_counts)
+def bind_matmul(scheduled: ScheduledMatmul) -> Launch:
+    segment, design, schedule = scheduled.segment, scheduled.design, scheduled.best.schedule
+    footprint, program = design.footprint, design.program
+    tiles, depth = math.prod(scheduled.tile_counts), scheduled.problem.mnk[2]
+    accesses, clusters = [*program.reads, *program.writes], tiles
+    if isinstance(footprint, HopperFootprint):
+        arguments = _tensor_maps(scheduled, footprint) | {"tiles": Fixed(U32, tiles)}
+        accesses = [x for x in accesses if x not in footprint.mapped]
+        if schedule.split_k == 1:
+            clusters = min(tiles, footprint.concurrent_clusters)
+    else:
+        arguments = _addressed(scheduled.operand_lines, design.operands) | {"depth": Fixed(U32, depth)}
+    arguments |= _addressed(segment.reads | segment.writes, accesses)
+    arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts)
+    arguments["band"] = Fixed(U32, min(schedule.band, scheduled.tile_counts[-2]))
+    arguments["k_tiles"] = Fixed(U32, ceil_div(depth, schedule.cta_tile[2] * schedule.split_k))
+    geometry = Geometry((clusters * schedule.cluster_size, 1, 1), (footprint.threads, 1, 1), footprint.shared_bytes)
+    return Launch(geometry, arguments, schedule.cluster_size, footprint.blocks_per_sm)
 
-    tiles = math.prod(scheduled.tile_counts)
-    k_tiles = ceil_div(segment.windows[0].layout.shape[K], schedule.cta_tile[2])
-    band = min(schedule.band, scheduled.tile_counts[-2])
-    arguments |= {"band": Fixed(U32, band), "tiles": Fixed(U32, tiles), "k_tiles": Fixed(U32, k_tiles)}
-    blocks = min(tiles, target.sms // schedule.cluster_size) * schedule.cluster_size
-    geometry = Geometry((blocks, 1, 1), (footprint.threads, 1, 1), footprint.shared_bytes)
-    return Launch(geometry, arguments, schedule.cluster_size, blocks_per_sm=1)
+
+def _tensor_maps(scheduled: ScheduledMatmul, footprint: HopperFootprint) -> dict[str, Argument]:
+    arguments: dict[str, Argument] = {}
+    for (name, window), part in zip(scheduled.operand_lines.items(), footprint.parts, strict=True):
+        box = part.tile.panel_width, part.shape.lines // footprint.schedule.cluster[1 - part.side]
+        is_tf32 = OPERAND_FORMATS[window.buffer.dtype] == TF32
+        arguments |= {f"{name}_map": _mapped(window, box, part.tile.swizzle, is_tf32)} | _batch_steps(name, window)
+    for access in footprint.mapped:
+        window = scheduled.segment.writes[access.name]
+        for width in sorted({part.width for part in footprint.slices}):
+            swizzle = store_swizzle(width * window.element_bytes)
+            arguments[f"{access.name}_map{width}"] = _mapped(window, (width, WARP_ROWS), swizzle)
+        arguments |= _batch_steps(access.name, window)
+    return arguments
 
 
 def _sizes(segment: Segment, tile_counts: tuple[int, ...]) -> dict[str, Argument]:
@@ -112,10 +117,9 @@ def _sizes(segment: Segment, tile_counts: tuple[int, ...]) -> dict[str, Argument
     }
 
 
-def _tensors(segment: Segment, accesses: tuple[Access, ...]) -> dict[str, Argument]:
-    """The parameters of tensors that threads address themselves, and of the segment's numbers."""
+def _addressed(windows: Mapping[str, Window], accesses: Sequence[Access]) -> dict[str, Argument]:
+    """The parameters of tensors that threads address themselves."""
     arguments: dict[str, Argument] = {}
-    windows = segment.reads | segment.writes
     for access in accesses:
         name, window = access.name, windows[access.name]
         *batch, row_stride, column_stride = window.strides
@@ -128,27 +132,31 @@ def _tensors(segment: Segment, accesses: tuple[Access, ...]) -> dict[str, Argume
             arguments[f"{name}_row_stride"] = Fixed(I64, row_stride)
         if access.column_stride is None:
             arguments[f"{name}_column_stride"] = Fixed(I64, column_stride)
-    for name, node in segment.numbers.items():
-        format = FORMATS[compute_dtype(node.dtype)]
-        arguments[f"{name}_value"] = (
-            Fixed(format, node.op.value) if isinstance(node.op, Constant) else FloatArgument(node)
-        )
     return arguments
 
 
-def _mapped(window: Window, batch_rank: int, axes: tuple[int, int], box: tuple[int, int], swizzle: int) -> Mapped:
-    """A map of two axes, the contiguous one first, and of one more that steps through all the batch axes."""
-    size, layout = window.element_bytes, window.layout
-    shape = [layout.shape[axis] for axis in axes]
-    strides = [layout.strides[axes[1]] * size or ALIGNMENT]  # An axis of size 1 has no stride, but TMA wants one.
-    if step := batch_step(window, batch_rank):
-        last = sum((layout.shape[axis] - 1) * layout.strides[axis] for axis in range(batch_rank))
-        shape.append(last // step + 1)
+def _numbers(segment: Segment) -> dict[str, Argument]:
+    def argument(node: Node) -> Argument:
+        format = FORMATS[compute_dtype(node.dtype)]
+        return Fixed(format, node.op.value) if isinstance(node.op, Constant) else FloatArgument(node)
+
+    return {f"{name}_value": argument(node) for name, node in segment.numbers.items()}
+
+
+def _mapped(matrices: Window, box: tuple[int, int], swizzle: int, is_tf32: bool = False) -> Mapped:
+    """A map of columns, of rows, and of one more axis that steps through all the batch axes."""
+    size, layout = matrices.element_bytes, matrices.layout
+    shape = [layout.shape[-1], layout.shape[-2]]
+    strides = [layout.strides[-2] * size or ALIGNMENT]  # An axis of size 1 has no stride, but TMA wants one.
+    if step := batch_step(matrices):
+        shape.append(ceil_div(Strided(layout.shape[:-2], layout.strides[:-2]).span, step))
         strides.append(step * size)
-    record = TensorMap(layout.offset * size, size, tuple(shape), tuple(strides), (*box, 1)[: len(shape)], swizzle)
-    return Mapped(window.buffer, record)
+    boxes = (*box, 1)[: len(shape)]
+    return Mapped(
+        matrices.buffer, TensorMap(layout.offset * size, size, tuple(shape), tuple(strides), boxes, swizzle, is_tf32)
+    )
 
 
-def _batch_steps(name: str, window: Window, batch_rank: int) -> dict[str, Argument]:
-    step = batch_step(window, batch_rank)
-    return {f"{name}_step{axis}": Fixed(U32, window.strides[axis] // step) for axis in range(batch_rank) if step}
+def _batch_steps(name: str, matrices: Window) -> dict[str, Argument]:
+    step = batch_step(matrices)
+    return {f"{name}_step{i}": Fixed(U32, stride // step) for i, stride in enumerate(matrices.strides[:-2]) if step}

@@ -9,12 +9,14 @@ from typing import Any
 
 from fuser.codegen import vocabulary
 from fuser.codegen.builder import Builder
-from fuser.codegen.emitters.matmul import emit_matmul
+from fuser.codegen.emitters.ampere import emit_ampere
+from fuser.codegen.emitters.hopper import emit_hopper
 from fuser.codegen.emitters.pointwise import emit_pointwise
 from fuser.codegen.ptxas import Binary, assemble
 from fuser.codegen.recipe import Entry, Recipe
 from fuser.codegen.vocabulary.numba_bridge import compile_to_ptx
 from fuser.ir.errors import CompileError
+from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 from fuser.schedulers.target import Target
 
@@ -29,8 +31,10 @@ def emit(recipe: Recipe) -> str:
     k = Builder(f"A kernel that fuser generated for {recipe.target.arch}.", _WORDS)
     with k.function(name, list(entry.parameters)) as (_, values):
         parameters = dict(zip(entry.parameters, values, strict=True))
-        if isinstance(design, MatmulDesign):
-            emit_matmul(k, parameters, design, entry.tensor_maps)
+        if isinstance(design, MatmulDesign) and isinstance(design.footprint, HopperFootprint):
+            emit_hopper(k, parameters, design, entry.tensor_maps)
+        elif isinstance(design, MatmulDesign):
+            emit_ampere(k, parameters, design)
         else:
             emit_pointwise(k, parameters, design, entry.parameters["rows"], recipe.target.overlaps_launches)
     return k.source()

@@ -2,6 +2,7 @@
 
 from fuser import ir, schedulers
 from fuser.benchmarking.report import Benchmark, benchmark
+from fuser.benchmarking.sweeping import Sweep, sweep
 from fuser.ir.errors import ArgumentError, CompileError, FuserError, IRError, LaunchError, ScheduleError, TraceError
 from fuser.jitted import Jitted, jit
 from fuser.plan import Kernel, Plan
@@ -22,6 +23,7 @@ __all__ = [
     "Plan",
     "PointwiseSchedule",
     "ScheduleError",
+    "Sweep",
     "Target",
     "TraceError",
     "benchmark",
@@ -31,4 +33,5 @@ __all__ = [
     "jit",
     "schedulers",
     "simulate",
+    "sweep",
 ]

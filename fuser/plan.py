@@ -34,21 +34,27 @@ class Kernel:
     """One step of a plan. Reading `ptx` or `resources` compiles it, which needs no GPU."""
 
     def __init__(self, step: Step, target: Target) -> None:
-        self.segment, self._step, self._target = step.segment, step, target
+        self.segment, self.step, self.target = step.segment, step, target
         self.scheduler = {ScheduledMatmul: "matmul", ScheduledPointwise: "pointwise", LeftToTorch: "torch"}[type(step)]
-        self.candidates: tuple[Candidate[Any], ...] = () if isinstance(step, LeftToTorch) else step.candidates
+        self.schedule: Any = None if isinstance(step, LeftToTorch) else step.best.schedule
+
+    @property
+    def candidates(self) -> tuple[Candidate[Any], ...]:
         """Every legal schedule, fastest first by the cost model."""
-        self.schedule: Any = self.candidates[0].schedule if self.candidates else None
-        self.reasons = (*step.notes, *(f"writes {reason}" for reason in step.segment.reasons))
+        return () if isinstance(self.step, LeftToTorch) else self.step.candidates
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        return (*self.step.notes, *(f"writes {reason}" for reason in self.segment.reasons))
 
     @cached_property
     def launch(self) -> Launch:
         step = self._generated
-        return bind_matmul(step, self._target) if isinstance(step, ScheduledMatmul) else bind_pointwise(step)
+        return bind_matmul(step) if isinstance(step, ScheduledMatmul) else bind_pointwise(step)
 
     @cached_property
     def recipe(self) -> Recipe:
-        return Recipe(self._generated.design, Entry.of(self.launch), self._target)
+        return Recipe(self._generated.design, Entry.of(self.launch), self.target)
 
     @cached_property
     def source(self) -> str:
@@ -72,9 +78,9 @@ class Kernel:
 
     @property
     def _generated(self) -> ScheduledMatmul | ScheduledPointwise:
-        if isinstance(self._step, LeftToTorch):
+        if isinstance(self.step, LeftToTorch):
             raise ScheduleError(f"this step runs in torch and has no kernel: {self.reasons[0]}")
-        return self._step
+        return self.step
 
     def __repr__(self) -> str:
         segment = self.segment

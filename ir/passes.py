@@ -1,13 +1,15 @@
 """Rewrites that run before scheduling. Each takes a fusion and returns a new one; unread nodes drop out."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fuser.ir import build
 from fuser.ir.arithmetic import Cast, Copy, Detach, MultiplySum, common_shape
 from fuser.ir.dtypes import HALF
 from fuser.ir.fusion import Fusion
+from fuser.ir.meetings import is_elementwise, last_axis, last_axis_owner, meetings
 from fuser.ir.node import Constant, Input, Node, Scalar, View
-from fuser.ir.views import Permute
+from fuser.ir.views import Permute, Slice
 
 
 def fold_empty_sums(fusion: Fusion) -> Fusion:
@@ -75,7 +77,44 @@ def share_common_nodes(fusion: Fusion) -> Fusion:
     return fusion.rebuilt(rule)
 
 
-PASSES = (fold_empty_sums, merge_permutes, drop_identities, share_common_nodes)
+def split_gated_matmuls(fusion: Fusion) -> Fusion:
+    """Where two halves of a matmul's columns meet again, give each a matmul, so that one kernel can hold both."""
+    nodes, graph, results = fusion.nodes(), fusion.graph(), set(fusion.results)
+    if not any(isinstance(node.op, Slice) for node in nodes):
+        return fusion
+
+    def chain_above(whole: Node) -> list[Node]:
+        """A matmul and the elementwise ops from it to `whole`, if nothing else reads them."""
+        chain = [whole]
+        while is_elementwise(chain[-1]):
+            private = [x for x in chain[-1].inputs if x.shape == whole.shape and x.inputs and len(graph[x]) == 1]
+            if not private:
+                return []
+            chain.append(private[0])
+        splits = isinstance(chain[-1].op, MultiplySum) and last_axis_owner(chain[-1]) is not None
+        return chain[::-1] if splits and not results.intersection(chain) else []
+
+    chains = {}
+    for halves in meetings(nodes, lambda x: isinstance(x.op, Slice) and x.op.axis == x.ndim - 1):
+        whole = halves[0].inputs[0]
+        if set(graph[whole]) == set(halves) and 2 * halves[0].numel <= whole.numel:
+            chains |= dict.fromkeys(halves, chain_above(whole))
+    new: dict[Node, Node] = {x: x for x in fusion.inputs}
+
+    def rule(node: Node, inputs: Sequence[Node]) -> Node:
+        halves: dict[Node, Node] = {}
+        for link in chains.get(node, ()):
+            axis = last_axis(link) if isinstance(link.op, MultiplySum) else link.ndim - 1
+            cut = replace(node.op, axis=axis)  # type: ignore[call-arg]
+            others = {x: Node(cut, new[x]) if x.ndim and x.shape[axis] > 1 else new[x] for x in link.inputs}
+            halves[link] = Node(link.op, *(halves.get(x, others[x]) for x in link.inputs))
+        new[node] = halves[node.inputs[0]] if halves else Node(node.op, *inputs)
+        return new[node]
+
+    return fusion.rebuilt(rule)
+
+
+PASSES = (fold_empty_sums, merge_permutes, drop_identities, share_common_nodes, split_gated_matmuls)
 
 
 def run_passes(fusion: Fusion) -> Iterator[tuple[str, Fusion]]:

@@ -25,20 +25,26 @@ class Access:
     vector: int
     """How many neighbouring columns one aligned instruction can move."""
     is_counter: bool = False
+    vector_down: int = 1
+    """For a tensor that is read transposed: how many neighbouring rows one aligned instruction can move."""
 
     @classmethod
     def of(cls, name: str, window: Window, is_write: bool) -> Access:
         *batch, row_stride, column_stride = window.strides
-        columns = window.layout.shape[-1]
-        vector = math.gcd(window.alignment(-1) // window.element_bytes, columns) if column_stride == 1 else 1
+
+        def vector(axis: int) -> int:
+            aligned = max(1, window.alignment(axis) // window.element_bytes)
+            return math.gcd(aligned, window.layout.shape[axis]) if window.strides[axis] == 1 else 1
+
         return cls(
             name,
             window.buffer.dtype,
             None if row_stride or is_write else 0,
             column_stride if column_stride in (0, 1) and (column_stride or not is_write) else None,
             any(batch),
-            max(vector, 1),
+            vector(-1),
             window.buffer is COUNTER,
+            vector(-2) if column_stride > 1 and not is_write and window.buffer is not COUNTER else 1,
         )
 
     @property
@@ -48,6 +54,10 @@ class Access:
     @property
     def varies_by_column(self) -> bool:
         return self.column_stride != 0
+
+    @property
+    def is_full(self) -> bool:
+        return self.varies_by_row and self.varies_by_column
 
     @property
     def is_row(self) -> bool:

@@ -53,6 +53,12 @@ class Refusal:
 
 
 S = TypeVar("S", bound=Schedule, covariant=True)
+Pinned = TypeVar("Pinned", bound=Schedule)
+
+
+def fill(pins: Pinned, **chosen: Any) -> Pinned:
+    """A schedule with the pinned fields, and the scheduler's own choices for the rest."""
+    return type(pins)(**(chosen | pins.pinned()))
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from fuser.ir import Fusion, Node
 from fuser.ir.arithmetic import Cast, Elementwise, MultiplySum
 from fuser.ir.dtypes import HALF, compute_dtype
+from fuser.ir.meetings import last_axis_owner
 from fuser.ir.node import Constant, Iota, Strided, View
 from fuser.schedulers.placement import Placement, frame_of, views_between
-from fuser.schedulers.segment import ACCUMULATOR, COUNTER, Buffer, Segment, Window, unique_name
+from fuser.schedulers.segment import ACCUMULATORS, COUNTER, Buffer, Segment, Window, unique_name
 
 _INLINE_CONSTANTS = {0, 1, -1, 2, 0.5, float("inf"), float("-inf")}
 """Any other constant may have been computed from a size, so it is a kernel argument and costs no recompilation."""
@@ -43,6 +44,7 @@ class Extraction:
         self, placement: Placement, buffers: Mapping[Node, Buffer], stores: Sequence[Store], matmul: Node | None
     ) -> None:
         self._placement, self._buffers, self._stores, self._matmul = placement, buffers, stores, matmul
+        self._products = [x for x in (matmul, matmul and placement.partners.get(matmul)) if x]
         self._provided = {store.provides for store in stores}
         self._roots = [self._use(store.value, (), frame_of(Strided.dense(store.value.shape))) for store in stores]
         self._operands_of: dict[Use, list[Use]] = {}
@@ -51,13 +53,13 @@ class Extraction:
             use = pending.pop()
             if use not in self._operands_of:
                 node = use.node
-                inputs = () if node is matmul or self._is_loaded(node) else node.inputs
+                inputs = () if node in self._products or self._is_loaded(node) else node.inputs
                 self._operands_of[use] = [self._use(x, views_between(x, node) + use.views, use.frame) for x in inputs]
                 pending += reversed(self._operands_of[use])
 
     def loads(self) -> list[tuple[Node, bool]]:
         """Each node that the kernel reads from memory, and whether it does so at other indices than its own."""
-        operands = [(storage_of(x, self._buffers)[0], True) for x in self._matmul.inputs] if self._matmul else []
+        operands = [(storage_of(x, self._buffers)[0], True) for x in self._operands()]
         return operands + [(use.node, bool(use.views)) for use in self._operands_of if self._is_loaded(use.node)]
 
     def segment(self, name: str) -> Segment:
@@ -66,9 +68,7 @@ class Extraction:
         edges = sorted((splits | set(first.strides)) - {0}, reverse=True)
         builder = _BodyBuilder(name, units=edges[1:], shape=tuple(a // b for a, b in pairwise(edges)))
         if self._matmul:
-            builder.add_operands(
-                self._matmul, [self._window(*storage_of(x, self._buffers)) for x in self._matmul.inputs]
-            )
+            builder.add_operands(self._matmul, [self._window(*storage_of(x, self._buffers)) for x in self._operands()])
         values: dict[Use, Node] = {}
         for use in sorted(self._operands_of, key=lambda use: use.node.serial):
             values[use] = self._lower(use, [values[x] for x in self._operands_of[use]], builder)
@@ -76,12 +76,17 @@ class Extraction:
             builder.write(values[root], store.window, root.frame)
         return builder.finish(tuple(f"{store.window.buffer.name}: {store.reason}" for store in self._stores))
 
+    def _operands(self) -> Sequence[Node]:
+        """The operand that the products share, then the other one of each."""
+        side = (last_axis_owner(self._products[0]) if len(self._products) > 1 else 1) or 0
+        return [x.inputs[1 - side] for x in self._products[:1]] + [x.inputs[side] for x in self._products]
+
     def _lower(self, use: Use, operands: list[Node], builder: _BodyBuilder) -> Node:
         node = use.node
         if self._is_loaded(node) or isinstance(node.op, Iota):
             return builder.read(self._window(node, use.views), use.frame)
-        if node is self._matmul:
-            value = builder.body.inputs[0]
+        if node in self._products:
+            value = builder.body.inputs[self._products.index(node)]
         elif not node.inputs:
             value = builder.number(node)
         else:
@@ -125,12 +130,13 @@ class _BodyBuilder:
     def __init__(self, name: str, units: Sequence[int], shape: tuple[int, ...]) -> None:
         self.body, self._units = Fusion(unique_name(name, ())), units
         self._segment = Segment(shape, self.body, {}, {})
-        self._names = {ACCUMULATOR}
+        self._names = set(ACCUMULATORS)
         self._known: dict[object, Node] = {}
 
     def add_operands(self, matmul: Node, windows: Sequence[Window]) -> None:
         assert isinstance(matmul.op, MultiplySum)
-        self.body.add_input(ACCUMULATOR, (), compute_dtype(matmul.inputs[0].dtype))
+        for name in ACCUMULATORS[: len(windows) - 1]:
+            self.body.add_input(name, (), compute_dtype(matmul.inputs[0].dtype))
         kept = [[axis] for axis in range(matmul.inputs[0].ndim) if axis not in matmul.op.axes]
         summed = [[axis] for axis in matmul.op.axes if any(x.shape[axis] > 1 for x in matmul.inputs)]
         for window in windows:

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from fuser.ir import Fusion, Node
 from fuser.ir.arithmetic import Copy, MultiplySum
+from fuser.ir.meetings import last_axis_owner, meetings
 from fuser.ir.node import Input, Strided, View
 from fuser.ir.views import Expand, Reshape
 
@@ -46,6 +47,8 @@ class Placement:
         """The layout that eager torch would give each node. A stored node takes it."""
         self.splits: dict[Node, set[int]] = {}
         """For each matmul, the positions in its result at which some frame starts a new axis."""
+        self.partners: dict[Node, Node] = {}
+        """For a matmul, a later one that shares an operand with it and runs in its kernel."""
 
         for output in fusion.outputs:
             self._store(output, "a result")
@@ -65,13 +68,21 @@ class Placement:
     def _grow_epilogues(self, takes_epilogue: Callable[[Node], bool]) -> None:
         """A node can only join the last matmul that it depends on, which keeps every kernel convex."""
         last_matmul: dict[Node, int] = {}
+        meets = {later: first for first, later in meetings(self.nodes, lambda x: isinstance(x.op, MultiplySum))}
         for position, node in enumerate(self.nodes):
             last_matmul[node] = max((last_matmul[x] for x in node.inputs), default=-1)
             if isinstance(node.op, MultiplySum):
-                last_matmul[node] = position
-                self.splits[node] = {1, node.numel}
                 for operand in node.inputs:
                     self._store(operand, "an operand of a matmul")
+                first = meets.get(node)
+                if first and last_matmul[node] < last_matmul[first] and self._can_pair(first, node):
+                    self.partners[first], self.homes[node], last_matmul[node] = (
+                        node,
+                        self.homes[first],
+                        last_matmul[first],
+                    )
+                    continue
+                last_matmul[node], self.splits[node] = position, {1, node.numel}
                 if not (node.numel and self._settle(node, node, Strided.dense(node.shape)) and takes_epilogue(node)):
                     self._store(node, "the result of a matmul that takes no epilogue")
                     self.homes.pop(node, None)
@@ -83,6 +94,14 @@ class Placement:
                     self._store(x, "read after a later matmul")
                 elif x in self.homes and not joined:
                     self._store(x, f"{node.op.label} does not read it element for element")
+
+    def _can_pair(self, first: Node, second: Node) -> bool:
+        """Whether two matmuls differ only in the operand that supplies their last axis."""
+        if first not in self.homes or self.homes[first].matmul is not first or first in self.partners:
+            return False
+        side = last_axis_owner(first)
+        alike = first.op == second.op and [x.type for x in first.inputs] == [x.type for x in second.inputs]
+        return side is not None and alike and first.inputs[1 - side] is second.inputs[1 - side]
 
     def _join(self, node: Node, operands: list[Node]) -> bool:
         """Put a node in the epilogue that holds all of `operands`, if it reads each at its own index."""

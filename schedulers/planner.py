@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 from fuser.ir import Fusion, Node, run_passes
 from fuser.ir.errors import ScheduleError
 from fuser.schedulers.choice import Schedule
-from fuser.schedulers.matmul import MatmulSchedule, ScheduledMatmul, analyse, refuse_matmul, schedule_matmul
+from fuser.schedulers.matmul import MatmulSchedule, ScheduledMatmul, analyse, refuse_matmul
 from fuser.schedulers.pointwise import PointwiseSchedule, ScheduledPointwise, schedule_pointwise
 from fuser.schedulers.segment import Buffer, Segment, Window
 from fuser.schedulers.segmenter import split
@@ -38,10 +38,12 @@ class ScheduledFusion:
     outputs: tuple[Window, ...]
 
 
-def schedule_fusion(fusion: Fusion, arguments: Mapping[Node, Buffer], target: Target, pins: Pins) -> ScheduledFusion:
-    """A pure function of its arguments. `arguments` has a buffer for each tensor input."""
+def schedule_fusion(
+    fusion: Fusion, arguments: Mapping[Node, Buffer], target: Target, pins: Pins, tf32: bool
+) -> ScheduledFusion:
+    """A pure function of its arguments. `arguments` has a buffer for each tensor input, and `tf32` is torch's setting."""
     *_, (_, fusion) = run_passes(fusion)
-    segmentation = split(fusion, arguments, lambda matmul: refuse_matmul(matmul.inputs[0].dtype, target) is None)
+    segmentation = split(fusion, arguments, lambda matmul: refuse_matmul(matmul.inputs[0].dtype, target, tf32) is None)
     steps: list[Step] = []
 
     def add_pointwise(segment: Segment) -> None:
@@ -50,7 +52,7 @@ def schedule_fusion(fusion: Fusion, arguments: Mapping[Node, Buffer], target: Ta
     for segment in segmentation.segments:
         if not segment.operands:
             add_pointwise(segment)
-        elif refusal := refuse_matmul(segment.windows[0].buffer.dtype, target):
+        elif refusal := refuse_matmul(segment.windows[0].buffer.dtype, target, tf32):
             if isinstance(pins, MatmulSchedule) or (isinstance(pins, Mapping) and len(steps) in pins):
                 raise ScheduleError(f"kernel {len(steps)} has a pinned schedule, but {refusal.reason}")
             steps.append(LeftToTorch(segment, (refusal.reason,)))
@@ -58,7 +60,7 @@ def schedule_fusion(fusion: Fusion, arguments: Mapping[Node, Buffer], target: Ta
             problem = analyse(segment)
             for copy in problem.copies:
                 add_pointwise(copy)
-            steps.append(schedule_matmul(problem, target, _pinned(pins, len(steps), MatmulSchedule)))
+            steps.append(ScheduledMatmul(problem, target, _pinned(pins, len(steps), MatmulSchedule)))
 
     # With empty tensors there may be nothing to run, whatever was pinned.
     if isinstance(pins, Mapping) and steps and (unknown := set(pins) - set(range(len(steps)))):

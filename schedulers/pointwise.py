@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fuser.ir.errors import ScheduleError
 from fuser.schedulers.access import TileProgram
-from fuser.schedulers.choice import AUTO, Candidate, Schedule, ceil_div, next_power_of_two, sizes
+from fuser.schedulers.choice import AUTO, Candidate, Schedule, ceil_div, fill, next_power_of_two, sizes
 from fuser.schedulers.segment import ALIGNMENT, COUNTER, Segment
 from fuser.schedulers.target import Target
 
@@ -47,6 +47,10 @@ class ScheduledPointwise:
     notes: tuple[str, ...]
 
     @property
+    def best(self) -> Candidate[PointwiseSchedule]:
+        return self.candidates[0]
+
+    @property
     def tile_counts(self) -> tuple[int, ...]:
         *batch, rows, columns = self.segment.shape
         return *batch, *map(ceil_div, (rows, columns), self.design.schedule.tile)
@@ -54,7 +58,13 @@ class ScheduledPointwise:
 
 def schedule_pointwise(segment: Segment, target: Target, pins: PointwiseSchedule) -> ScheduledPointwise:
     *outer, columns = segment.coalesced_axes() or [[]]
-    rows = max(outer, key=lambda group: math.prod(segment.shape[axis] for axis in group), default=[])
+
+    def merit(group: list[int]) -> tuple[bool, int]:
+        """The tile's other axis is the one that a transposed input is contiguous along, or else the longest."""
+        transposes = any(w.strides[group[-1]] == 1 and w.strides[columns[-1]] > 1 for w in segment.reads.values())
+        return transposes, math.prod(segment.shape[axis] for axis in group)
+
+    rows = max(outer, key=merit, default=[])
     segment = segment.regrouped([*(group for group in outer if group is not rows), rows, columns])
     program = TileProgram.of(segment)
     schedule = _choose(segment, program, pins)
@@ -77,9 +87,14 @@ def _choose(segment: Segment, program: TileProgram, pins: PointwiseSchedule) -> 
     loads = max(1, min(8, 16 // run))
     rows, columns = segment.shape[-2:]
     runs = next_power_of_two(ceil_div(columns, run)) if rows > 1 else THREADS * loads
-    threads = pins.threads or (THREADS // min(runs, THREADS), min(runs, THREADS))
-    along_columns = min(loads, next_power_of_two(ceil_div(runs, threads[1])))
-    schedule = PointwiseSchedule(threads, run, pins.repeats or (max(1, loads // along_columns), along_columns))
+    transposes = any(w.strides[-2] == 1 and w.strides[-1] > 1 for w in segment.reads.values())
+    # To transpose, each thread takes a small block, and a warp covers whole sectors both down and across.
+    across = min(runs, 8 if transposes else THREADS)
+    threads = pins.threads or (THREADS // across, across)
+    along = 1 if transposes else min(loads, next_power_of_two(ceil_div(runs, threads[1])))
+    down = max(run, 4, *(x.vector_down for x in program.reads if x.vector_down * run <= MAX_ELEMENTS))
+    repeats = (min(down, max(1, MAX_ELEMENTS // run)) if transposes else max(1, loads // along), along)
+    schedule = fill(pins, threads=threads, run=run, repeats=repeats)
 
     if math.prod(threads) > 1024:
         raise ScheduleError(f"threads {threads} make a block of {math.prod(threads)}; the limit is 1024")

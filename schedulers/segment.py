@@ -15,8 +15,8 @@ from fuser.ir.node import Shape, Strided
 ALIGNMENT = 16
 """The widest access that any kernel makes, in bytes. An address's alignment beyond it makes no difference."""
 
-ACCUMULATOR = "acc"
-"""The input of a matmul segment's body that holds the sum."""
+ACCUMULATORS = ("acc", "acc_2")
+"""The first inputs of a matmul segment's body, which hold the sum of each product."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,13 +77,18 @@ class Segment:
     numbers: dict[str, Node] = field(default_factory=dict)
     """Float arguments and constants."""
     operands: dict[str, Window] = field(default_factory=dict)
-    """A matmul's two operands, or nothing. They have the summed axes last, and size 1 on an axis they lack."""
+    """A matmul's A, then each B that it multiplies. They have the summed axes last, and size 1 on an axis they lack."""
     reasons: tuple[str, ...] = ()
     """Why each write goes to memory."""
 
     @property
     def windows(self) -> list[Window]:
         return [*self.operands.values(), *self.reads.values(), *self.writes.values()]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """The memory that the segment touches."""
+        return list(dict.fromkeys(window.buffer for window in self.windows if window.buffer is not COUNTER))
 
     def coalesced_axes(self, compatible: Callable[[int, int], bool] = lambda outer, inner: True) -> list[list[int]]:
         """Group the axes that every window walks as one, ordered as the first write lies in memory."""

@@ -5,7 +5,6 @@ import pytest
 import torch
 
 import fuser
-from fuser.runtime import executable
 
 
 def pytest_configure(config):
@@ -35,10 +34,19 @@ def device(monkeypatch):
         tensor = allocate(*args, **kwargs)
         return tensor.fill_(float("nan") if tensor.is_floating_point() else 101)
 
-    monkeypatch.setattr(executable.torch, "empty_strided", poisoned)
-    monkeypatch.setattr("fuser.jitted.evaluate", lambda *_: pytest.fail("the call was evaluated through torch"))
+    monkeypatch.setattr(torch, "empty_strided", poisoned)
+    monkeypatch.setattr(
+        "fuser.runtime.program.evaluate", lambda *_: pytest.fail("the call was evaluated through torch")
+    )
     if torch.cuda.is_available():
         yield torch.device("cuda", torch.cuda.current_device())
     else:
         with fuser.simulate(target="h100"):
             yield torch.device("cpu")
+
+
+@pytest.fixture
+def allow_tf32():
+    """A function that turns torch's tf32 setting on until the test ends."""
+    yield lambda: torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision("highest")

@@ -1,13 +1,16 @@
-"""A matmul's epilogue: the accumulator goes through the fusion's arithmetic and out to memory, a slice at a time."""
+"""A matmul's epilogue: the sums go through the fusion's arithmetic and out to memory, a slice at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, batch_offset
+from fuser.codegen.formats import FORMATS
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import ceil_div
-from fuser.schedulers.matmul.resources import WARP_ROWS
+from fuser.schedulers.matmul.footprint import WARP_ROWS, Slice
+from fuser.schedulers.matmul.hopper import WARPGROUP, HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 
 
@@ -21,69 +24,148 @@ class Epilogue:
         self._program, self._footprint = design.program, design.footprint
         self._top, self._left = k.unpack(["top", "left"], (top, left))
         self._tensors = Tensors(k, p, design.program, batch, "epilogue")
-        self._origin = self._top + v.lane_index() // 4, self._left + v.lane_index() % 4 * 2
-        self._preloaded: dict[str, Value] = {}
-        if design.program.reads or len(design.program.writes) > len(self._footprint.demands.staged):
-            row, column = k.unpack(["row", "column"], self._origin)
-            self._origin = row, column
-        for access in design.program.reads:
-            self._fetch(access)
+        self._held = {access: self._hold(access) for access in self._footprint.held}
+        self._loaded: list[dict[Access, Value]] = []
+        """For each slice whose loads have been issued, its tile of every streamed input."""
+        self._load_ahead(self._footprint.slices_loaded(before=-1))
+        if len(self._loaded) < len(self._footprint.slices):
+            for access in (x for x in self._footprint.streamed if x.column_stride == 1):
+                self._tensors.prefetch(access, self._whole())
 
-    def _fetch(self, access: Access) -> None:
-        rows, columns, _ = self._footprint.schedule.warp_tile
-        if access not in self._footprint.preloaded:
-            if access.column_stride == 1 and not access.is_counter:
-                self._tensors.prefetch(access, self._region("WARP_TILE", 0, 0, rows, columns))
-            return
-        if access.is_row:
-            layout = self._k.constant("ROW", call(self._k.imported("strips"), (1, 32), 2, (1, ceil_div(columns, 64))))
-            region = Region(layout, (self._top, self._left + v.lane_index() * 2), run=2)
+    def finish(self, acc: Value) -> None:
+        for number, part in enumerate(self._footprint.slices):
+            self._k.comment(f"From row {part.row}: columns {part.column} to {part.column + part.width - 1}.")
+            self._load_ahead(self._footprint.slices_loaded(before=number))
+            with self._k.scope(), self._sums(acc, number) as sums:
+                tiles = {x.name: self._input(x, number) for x in self._program.reads}
+                self._store(number, self._tensors.compute(tiles, sums))
+
+    @contextmanager
+    def _sums(self, acc: Value, number: int) -> Iterator[list[Value]]:
+        """A slice of each product."""
+        part, columns = self._footprint.slices[number], self._footprint.consumer_tile[1]
+        yield [self._take(acc, part, i * columns) for i in range(self._footprint.demands.products)]
+
+    def _store(self, number: int, results: Mapping[Access, Value]) -> None:
+        part = self._footprint.slices[number]
+        for access, tile in results.items():
+            region = self._region(access, part)
+            if region.run > 2:
+                tile = v.trade_in_quads(tile, self._layout(part), region.layout)
+            self._tensors.store(access, tile, region)
+
+    def _hold(self, access: Access) -> Value:
+        if not access.is_row:
+            return self._tensors.load(access, self._whole())
+        runs = ceil_div(self._footprint.consumer_tile[1], 64)
+        layout = self._k.constant("ROW", call(self._k.imported("strips"), (1, 32), 2, (1, runs)))
+        return self._tensors.load(access, Region(layout, (self._top, self._left + v.lane_index() * 2), run=2))
+
+    def _load_ahead(self, count: int) -> None:
+        for part in self._footprint.slices[len(self._loaded) : count]:
+            self._loaded.append({x: self._tensors.load(x, self._region(x, part)) for x in self._footprint.streamed})
+
+    def _input(self, access: Access, number: int) -> Value:
+        part = self._footprint.slices[number]
+        if access in self._held:
+            held = self._held[access]
+            return v.share_row(held, self._layout(part), part.column) if access.is_row else self._take(held, part)
+        region = self._region(access, part)
+        tile = self._loaded[number][access] if access in self._loaded[number] else self._tensors.load(access, region)
+        return v.trade_in_quads(tile, region.layout, self._layout(part)) if region.run > 2 else tile
+
+    def _take(self, whole: Value, part: Slice, shift: int = 0) -> Value:
+        first = part.column + shift
+        return v.take(whole, (part.row, part.row + WARP_ROWS), (first, first + part.width))
+
+    def _layout(self, part: Slice) -> Value:
+        return self._k.constant(f"SLICE_{part.width}", call(self._k.imported("fragment"), WARP_ROWS, part.width))
+
+    def _region(self, access: Access, part: Slice) -> Region:
+        """A fragment gives a lane 4 bytes of a 16-bit row. Moving 16 at a time, and trading them, fills whole sectors."""
+        if access.vector == 8 and access.dtype.itemsize == 2 and access.varies_by_row and part.width % 32 == 0:
+            wide = self._k.constant(
+                f"WIDE_{part.width}", call(self._k.imported("fragment"), WARP_ROWS, part.width, run=8)
+            )
+            return self._placed(wide, part.row, part.column, run=8)
+        return self._placed(self._layout(part), part.row, part.column, run=2)
+
+    def _whole(self) -> Region:
+        shape = *self._footprint.consumer_tile, self._footprint.schedule.instruction_tile[0]
+        return self._placed(self._k.constant("WARP_TILE", call(self._k.imported("fragment"), *shape)), 0, 0, run=2)
+
+    def _placed(self, layout: Value, row: int, column: int, run: int) -> Region:
+        lane = v.lane_index()
+        return Region(layout, (self._top + row + lane // 4, self._left + column + lane % 4 * run), run)
+
+
+class HopperEpilogue(Epilogue):
+    """Adds the two things that need shared memory: store buffers, and the sums of blocks that split K."""
+
+    _footprint: HopperFootprint
+
+    def finish_in(self, acc: Value, smem: Value, warp: Value) -> None:
+        """`warp` counts from the first consumer's."""
+        k, footprint, blocks = self._k, self._footprint, self._footprint.schedule.split_k
+        self._warp = warp
+        self._buffers = k.let(
+            "buffers", smem + footprint.buffers_offset + warp * (footprint.buffers * footprint.buffer_bytes)
+        )
+        if blocks > 1:
+            k.comment("Every block leaves its sums where the ring was. Each then adds up and finishes some slices.")
+            self._posted = k.let("posted", smem + warp * (128 * footprint.accumulator_registers))
+            v.await_turn(1, WARPGROUP * footprint.schedule.consumers)
+            for number in range(len(footprint.slices)):
+                with super()._sums(acc, number) as sums:
+                    for address, tile in zip(self._posts(number), sums, strict=True):
+                        v.post_sums(address, tile)
+            v.cluster_sync()
+        self.finish(acc)
+        if blocks > 1:
+            v.cluster_rendezvous()
+
+    def _posts(self, number: int) -> list[Value]:
+        products, slices = self._footprint.demands.products, self._footprint.slices
+        before = products * sum(part.width for part in slices[:number])
+        return [self._posted + 4 * WARP_ROWS * (before + i * slices[number].width) for i in range(products)]
+
+    @contextmanager
+    def _sums(self, acc: Value, number: int) -> Iterator[list[Value]]:
+        blocks, slices = self._footprint.schedule.split_k, self._footprint.slices
+        if blocks == 1:
+            with super()._sums(acc, number) as sums:
+                yield sums
         else:
-            region = self._region("WARP_TILE", 0, 0, rows, columns)
-        self._preloaded[access.name] = self._tensors.load(access, region)
+            with self._k.when((self._warp * len(slices) + number) % blocks == v.block_index() % blocks):
+                yield [v.gather_sums(address, self._layout(slices[number]), blocks) for address in self._posts(number)]
 
-    def _slice_of(self, access: Access, region: Region, bounds: tuple[tuple[int, int], ...]) -> Value:
-        if access.name not in self._preloaded:
-            return self._tensors.load(access, region)
-        whole = self._preloaded[access.name]
-        return v.share_row(whole, region.layout, bounds[1][0]) if access.is_row else v.take(whole, *bounds)
-
-    def finish(self, acc: Value, buffers: Value) -> None:
-        """`buffers` is the address of this warp's store buffers."""
-        for number, (row, column, width) in enumerate(self._footprint.slices):
-            with self._k.scope():
-                self._k.comment(f"Rows {row} to {row + 63}, columns {column} to {column + width - 1}.")
-                region = self._region(f"SLICE_{width}", row, column, 64, width)
-                bounds = (row, row + 64), (column, column + width)
-                tiles = {x.name: self._slice_of(x, region, bounds) for x in self._program.reads}
-                results = self._tensors.compute(tiles, v.take(acc, *bounds))
-                for access, tile in results.items():
-                    if access not in self._footprint.demands.staged:
-                        self._tensors.store(access, tile, region)
-                if self._footprint.demands.staged:
-                    self._store_through_tma(number, results, region.layout, buffers)
-
-    def _store_through_tma(self, number: int, results: Mapping[Access, Value], layout: Value, buffers: Value) -> None:
-        footprint = self._footprint
-        row, column, width = footprint.slices[number]
-        # Slices take the buffers in turn, starting over with each tile. Only this buffer's last store must be done.
-        users = range(number % footprint.buffers, len(footprint.slices), footprint.buffers)
-        previous = number - footprint.buffers if number > users[0] else users[-1] - len(footprint.slices)
-        v.await_stores(number - previous - 1)
+    def _store(self, number: int, results: Mapping[Access, Value]) -> None:
+        footprint, part = self._footprint, self._footprint.slices[number]
+        super()._store(number, {access: tile for access, tile in results.items() if access not in footprint.staged})
+        if not footprint.staged:
+            return
+        v.await_stores(self._stores_since_last_use(number))
         offset, places = number % footprint.buffers * footprint.buffer_bytes, {}
-        for access in footprint.demands.staged:
-            places[access] = buffers + offset
-            v.stage_tile(places[access], layout, results[access])
-            offset += WARP_ROWS * footprint.demands.slice_width * access.dtype.itemsize
+        for access in footprint.staged:
+            places[access] = self._buffers + offset
+            v.stage_tile(places[access], self._layout(part), results[access])
+            offset += WARP_ROWS * footprint.slice_width * access.dtype.itemsize
         v.publish_to_tma()
-        with self._k.when(v.elect_one()):
-            for access, place in places.items():
-                matrix = [batch_offset(self._p, access.name, self._batch)] if access.batched else []
-                v.tma_store(
-                    self._p[f"{access.name}_map{width}"], (self._left + column, self._top + row, *matrix), place
-                )
-            v.commit_stores()
+        top, left = self._top + part.row, self._left + part.column
+        if footprint.mapped:
+            with self._k.when(v.elect_one()):
+                for access in footprint.mapped:
+                    matrix = [batch_offset(self._p, access.name, self._batch)] if access.batched else []
+                    v.tma_store(self._p[f"{access.name}_map{part.width}"], (left, top, *matrix), places[access])
+                v.commit_stores()
+        for access in (x for x in footprint.staged if x not in footprint.mapped):
+            shape = (1, 32), 1, (WARP_ROWS, ceil_div(part.width, 32))
+            layout = self._k.constant(f"ROWS_{part.width}", call(self._k.imported("strips"), *shape))
+            tile = v.unstage_rows(places[access], FORMATS[access.dtype], layout, part.width)
+            self._tensors.store(access, tile, Region(layout, (top, left + v.lane_index()), 1, end=left + part.width))
 
-    def _region(self, name: str, row: int, column: int, rows: int, columns: int) -> Region:
-        layout = self._k.constant(name, call(self._k.imported("fragment"), rows, columns))
-        return Region(layout, (self._origin[0] + row, self._origin[1] + column), run=2)
+    def _stores_since_last_use(self, number: int) -> int:
+        """Slices take the buffers in turn, starting over with each tile. A block that splits K skips some."""
+        count, buffers = len(self._footprint.slices), self._footprint.buffers
+        previous = number - buffers if number >= buffers else range(number, count, buffers)[-1] - count
+        return 0 if self._footprint.schedule.split_k > 1 else number - previous - 1

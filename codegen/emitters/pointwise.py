@@ -18,7 +18,7 @@ def emit_pointwise(k: Builder, p: Parameters, design: PointwiseDesign, index: Fo
     row = k.let("row", down * schedule.tile[0] + i * schedule.repeats[0])
     column = k.let("column", across * schedule.tile[1] + j * schedule.run)
     layout = k.constant("TILE", call(k.imported("strips"), schedule.threads, schedule.run, schedule.repeats))
-    region = Region(layout, (row, column), schedule.run)
+    region = Region(layout, (row, column), schedule.run, schedule.repeats[0])
 
     tensors = Tensors(k, p, program, batch, "compute")
     if overlap:

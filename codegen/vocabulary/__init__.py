@@ -1,6 +1,6 @@
 """The words that kernels are written in. Only this package touches llvmlite, PTX or numba's internals."""
 
-from fuser.codegen.formats import BF16, F16, F32, F64, I8, I16, I32, I64, PRED, U8, U32, U64
+from fuser.codegen.formats import BF16, F16, F32, F64, I8, I16, I32, I64, PRED, TF32, U8, U32, U64
 from fuser.codegen.vocabulary.convert import CONVERSIONS
 from fuser.codegen.vocabulary.functions import (
     absolute,
@@ -34,13 +34,24 @@ from fuser.codegen.vocabulary.functions import (
     where,
 )
 from fuser.codegen.vocabulary.layout import fragment, strips
-from fuser.codegen.vocabulary.memory import load, positions, prefetch, share_row, store, take
+from fuser.codegen.vocabulary.memory import load, load_down, positions, prefetch, share_row, store, take, trade_in_quads
+from fuser.codegen.vocabulary.shared import (
+    await_copies,
+    commit_copies,
+    copy_part,
+    copy_part_async,
+    gather_sums,
+    post_sums,
+    stage_tile,
+    unstage_rows,
+)
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import (
     await_turn,
     block_count,
     block_index,
     block_sync,
+    cluster_rendezvous,
     cluster_sync,
     divide,
     elect_one,
@@ -60,18 +71,18 @@ from fuser.codegen.vocabulary.tma import (
     await_stores,
     barrier_arrive,
     barrier_expect,
-    barriers_init,
     barrier_wait,
+    barriers_init,
     commit_stores,
     fence_barrier_init,
     prefetch_map,
     publish_to_tma,
-    stage_tile,
     tma_load,
     tma_store,
 )
-from fuser.codegen.vocabulary.tensor_cores import Wgmma, wgmma, wgmma_retire_previous, wgmma_start, wgmma_wait
-from fuser.schedulers.matmul.resources import OperandTile
+from fuser.codegen.vocabulary.warp_mma import Mma, mma_sync, mma_zeros, read_fragments
+from fuser.codegen.vocabulary.warpgroup_mma import Wgmma, wgmma, wgmma_retire_previous, wgmma_start, wgmma_wait
+from fuser.schedulers.matmul.footprint import OperandTile, Part
 
 pred, u8, u32, u64 = (CONVERSIONS[format] for format in (PRED, U8, U32, U64))
 i8, i16, i32, i64 = (CONVERSIONS[format] for format in (I8, I16, I32, I64))

@@ -20,6 +20,10 @@ class Layout:
     def positions(self) -> list[tuple[int, int]]:
         return [(row, column) for row in self.rows or (0,) for column in self.columns or (0,)]
 
+    @property
+    def transposed(self) -> Layout:
+        return Layout(self.columns, self.rows)
+
     def join(self, other: Layout) -> Layout:
         """The layout that both broadcast to."""
         for mine, theirs in ((self.rows, other.rows), (self.columns, other.columns)):
@@ -36,11 +40,14 @@ class Layout:
 SCALAR = Layout()
 
 
-def fragment(rows: int, columns: int) -> Layout:
-    """A warpgroup's `wgmma` accumulator. The origin of lane l in warp w is (16 w + l // 4, 2 (l % 4))."""
+def fragment(rows: int, columns: int, height: int = 64, run: int = 2) -> Layout:
+    """A warp's sums from instructions `height` rows high. Lane l's origin is (l // 4, run (l % 4)) in the warp's rows.
+
+    The tensor cores give runs of 2 columns. Longer ones are what `trade_in_quads` makes of those.
+    """
     return Layout(
-        tuple(top + half for top in range(0, rows, 64) for half in (0, 8)),
-        tuple(left + pair for left in range(0, columns, 8) for pair in (0, 1)),
+        tuple(top + half for top in range(0, rows, height) for half in (0, 8)),
+        tuple(left + i for left in range(0, columns, 4 * run) for i in range(run)),
     )
 
 

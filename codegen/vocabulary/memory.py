@@ -7,7 +7,8 @@ from llvmlite import ir
 
 from fuser.codegen.formats import I32, I64, PRED, U8, U32, Format
 from fuser.codegen.vocabulary.convert import convert
-from fuser.codegen.vocabulary.layout import Layout
+from fuser.codegen.vocabulary.functions import where
+from fuser.codegen.vocabulary.layout import SCALAR, Layout
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index, shuffle
 from fuser.codegen.vocabulary.tile import WORD, Tile, element_type, is_packed, llvm, pack, ptx, unpack
@@ -23,10 +24,18 @@ def load(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pa
     layout, bits = _varying(layout, matrix), vector * format.bits
     text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p ld.global" + _width(bits) + " {{{out}}}, [{1}+{2}]; }}"
     words = []
-    for inside, address, offset in _accesses(format, vector, matrix, layout, origin, extents):
+    for inside, address, offset in accesses(format, vector, matrix, layout, origin, extents):
         zeros = [WORD(0)] * max(1, bits // 32)
         words += ptx(text, inside, address, offset, returns=[WORD] * len(zeros), tied=zeros)
     return tile_of(format, layout, words, min(bits, 32))
+
+
+@primitive
+def load_down(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
+    """As `load`, for a matrix that is contiguous down its columns: `vector` counts rows."""
+    flipped = load(format, vector, (matrix[0], matrix[2], 1), layout.transposed, origin[::-1], extents[::-1])
+    elements = dict(zip(flipped.layout.positions, flipped.elements(), strict=True))
+    return Tile.of(format, layout, [elements[column, row] for row, column in layout.positions])
 
 
 @primitive
@@ -35,7 +44,7 @@ def store(tile: Tile, vector: int, matrix: Matrix, layout: Layout, origin: Pair,
     bits = vector * tile.format.bits
     text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p st.global" + _width(bits) + " [{1}+{2}], {{{3}}}; }}"
     words, count = words_of(tile, layout, min(bits, 32)), max(1, bits // 32)
-    for i, (inside, address, offset) in enumerate(_accesses(tile.format, vector, matrix, layout, origin, extents)):
+    for i, (inside, address, offset) in enumerate(accesses(tile.format, vector, matrix, layout, origin, extents)):
         ptx(text, inside, address, offset, words[i * count : (i + 1) * count])
 
 
@@ -45,7 +54,7 @@ def prefetch(format: Format, matrix: Matrix, layout: Layout, origin: Pair, exten
     layout = _varying(layout, matrix)
     per_line = 128 // format.bytes
     sparse = Layout(layout.rows, layout.columns and tuple(c for c in layout.columns if c % per_line == 0))
-    for inside, address, offset in _accesses(format, 1, matrix, sparse, origin, extents):
+    for inside, address, offset in accesses(format, 1, matrix, sparse, origin, extents):
         ptx("{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p prefetch.global.L2 [{1}+{2}]; }}", inside, address, offset)
 
 
@@ -82,6 +91,19 @@ def share_row(row: Tile, layout: Layout, first: int) -> Tile:
         pair = take(row, (0, 1), (64 * start, 64 * start + 2))
         words += [shuffle(word, lane_index() % 4 + within // 2) for word in words_of(pair, pair.layout, bits)]
     return tile_of(row.format, Layout(None, layout.columns), words, bits)
+
+
+@primitive
+def trade_in_quads(tile: Tile, source: Layout, to: Layout) -> Tile:
+    """Change a 16-bit fragment between runs of 2 and of 8 columns: four lanes transpose each four of their words."""
+    words = [Tile(U32, SCALAR, [word]) for word in words_of(tile, source)]
+    for bit in (1, 2):
+        upper = lane_index() & bit != 0
+        for low in (i for i in range(len(words)) if not i & bit):
+            a, b = words[low], words[low + bit]
+            received = Tile(U32, SCALAR, [shuffle(where(upper, a, b).scalar, lane_index() ^ bit)])
+            words[low], words[low + bit] = where(upper, received, a), where(upper, b, received)
+    return tile_of(tile.format, to, [word.scalar for word in words])
 
 
 def tile_of(format: Format, layout: Layout, words: Sequence[ir.Value], bits: int = 32) -> Tile:
@@ -125,7 +147,7 @@ def _corner(matrix: Matrix, origin: Pair, size: int) -> Tile:
     return address + (convert(I64, origin[0]) * row_stride + convert(I64, origin[1]) * column_stride) * size
 
 
-def _accesses(
+def accesses(
     format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair
 ) -> Iterator[tuple[Tile, Tile, int]]:
     """For each run of `vector` elements: whether it is in bounds, an address, and a constant offset from that."""

@@ -18,7 +18,9 @@ from fuser.codegen.formats import PRED, Format
 from fuser.codegen.vocabulary.layout import SCALAR, Layout
 from fuser.codegen.vocabulary.staging import Primitive
 from fuser.codegen.vocabulary.tile import WORD, Registers, Tile, element_type, is_packed, lowering
-from fuser.codegen.vocabulary.tensor_cores import Wgmma
+from fuser.codegen.vocabulary.warp_mma import Mma
+from fuser.codegen.vocabulary.warpgroup_mma import Wgmma
+from fuser.schedulers.matmul.footprint import Part
 
 vars(numpy).setdefault("row_stack", numpy.vstack)  # numba-cuda 0.30 needs this name, which NumPy 2.5 removed.
 
@@ -69,7 +71,7 @@ class _RegistersModel(models.PrimitiveModel):
 
 register_model(StaticType)(models.OpaqueModel)
 lower_constant(StaticType)(lambda context, *_: context.get_dummy_value())
-for _kind in (Format, Layout, Wgmma, Primitive):
+for _kind in (Format, Layout, Mma, Part, Wgmma, Primitive):
     typeof_impl.register(_kind)(lambda value, _: StaticType(value))
 
 

@@ -101,17 +101,23 @@ def block_sync() -> None:
 
 @primitive
 def cluster_sync() -> None:
-    """A rendezvous that publishes only what `fence_barrier_init` has already released."""
+    """Wait for the cluster's threads that have not exited, and see their writes to shared memory."""
+    ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
+
+
+@primitive
+def cluster_rendezvous() -> None:
+    """A cheaper wait, which publishes only what a fence has already released."""
     ptx("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;")
 
 
 @primitive
-def await_turn(barrier: Tile, threads: int) -> None:
+def await_turn(barrier: Tile | int, threads: int) -> None:
     ptx("bar.sync {0}, {1};", barrier, threads)
 
 
 @primitive
-def give_turn(barrier: Tile, threads: int) -> None:
+def give_turn(barrier: Tile | int, threads: int) -> None:
     ptx("bar.arrive {0}, {1};", barrier, threads)
 
 

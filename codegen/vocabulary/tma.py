@@ -4,12 +4,10 @@ from collections.abc import Sequence
 
 from fuser.codegen.formats import I16
 from fuser.codegen.vocabulary.convert import convert
-from fuser.codegen.vocabulary.layout import Layout
-from fuser.codegen.vocabulary.memory import words_of
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index, warp_sync
-from fuser.codegen.vocabulary.tile import Operand, Tile, ptx
-from fuser.schedulers.matmul.resources import BARRIER_BYTES, store_swizzle
+from fuser.codegen.vocabulary.tile import Tile, ptx
+from fuser.schedulers.matmul.hopper import BARRIER_BYTES
 
 
 @primitive
@@ -85,33 +83,3 @@ def publish_to_tma() -> None:
     """Make this warp's writes to shared memory visible to a TMA store that one of its lanes issues next."""
     ptx("fence.proxy.async.shared::cta;")
     warp_sync()
-
-
-@primitive
-def stage_tile(buffer: Tile, layout: Layout, tile: Tile) -> None:
-    """Write a warp's 16 rows of an accumulator fragment to shared memory, as one swizzled TMA box."""
-    size, groups = tile.format.bytes, len(layout.columns or ()) // 2
-    line, lane = 8 * groups * size, lane_index()
-    swizzle = store_swizzle(line)
-
-    def place(own: Tile, shared: int) -> Tile:
-        # The swizzle is linear over XOR and the two offsets have no bit in common, so each is swizzled by itself.
-        return buffer + (_swizzled(own, swizzle) ^ _swizzled(shared, swizzle) if swizzle else own + shared)
-
-    words = words_of(tile, layout)
-    if size == 2:
-        own = lane % 16 * line + lane // 16 * 16
-        for first in range(0, groups, 2):
-            matrices = [words[half * groups + g] for g in range(first, min(first + 2, groups)) for half in (0, 1)]
-            text = f"stmatrix.sync.aligned.m8n8.x{len(matrices)}.shared.b16"
-            ptx(text + " [{0}], {{{1}}};", place(own, 16 * first), matrices)
-    else:
-        own = lane // 4 * line + lane % 4 * 8
-        for i, (row, column) in list(enumerate(layout.positions))[::2]:
-            ptx("st.shared.v2.b32 [{0}], {{{1}}};", place(own, row * line + column * size), words[i : i + 2])
-
-
-def _swizzled(offset: Operand, span: int) -> Operand:
-    """Each 128 bytes has its 16-byte chunks permuted by its own index, so that a column spreads over the banks."""
-    assert not isinstance(offset, float)
-    return offset ^ (offset >> 3 & span - 16)

@@ -9,10 +9,9 @@ import torch
 from tabulate import tabulate
 
 from fuser.arguments import describe
-from fuser.benchmarking.timing import preserving, race
+from fuser.benchmarking.timing import preserving, race, require_gpu
 from fuser.ir import Fusion, evaluate
 from fuser.ir.arithmetic import MultiplySum, common_shape
-from fuser.ir.errors import ArgumentError
 from fuser.ir.node import Input
 from fuser.jitted import Jitted
 from fuser.schedulers import Target
@@ -60,9 +59,7 @@ def benchmark(function: Callable[..., Any] | Fusion, /, *args: Any, **kwargs: An
     plan, source = jitted.plan(*args, **kwargs), jitted.source
     values: list[Any] = []
     describe((*args, *kwargs.values()), values)
-    device = next(x.device for x in values if isinstance(x, torch.Tensor))
-    if device.type != "cuda":
-        raise ArgumentError(f"benchmark times kernels on a GPU, but the arguments are on {device}")
+    device = require_gpu(next(x.device for x in values if isinstance(x, torch.Tensor)))
 
     fusion = plan.fusion
     contenders = {

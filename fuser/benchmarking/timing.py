@@ -15,6 +15,13 @@ _HEAD_START_CLOCKS = 500_000
 """The GPU idles this long before each call, so that the host has queued it and host time is not counted."""
 
 
+def require_gpu(device: torch.device | None) -> torch.device:
+    """The GPU to time on: `device`, or else the current one."""
+    if not torch.cuda.is_available() or (device is not None and device.type != "cuda"):
+        raise ArgumentError("timing needs tensors on a CUDA GPU; without one, a plan gives the cost model's estimate")
+    return torch.device("cuda", torch.cuda.current_device()) if device is None or device.index is None else device
+
+
 @contextmanager
 def preserving(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """Put these tensors' values back afterwards, since timing repeats a function's in-place updates."""
@@ -30,11 +37,9 @@ def race(
     contenders: Mapping[Name, Callable[[], object]], rounds: int = 30, device: torch.device | None = None
 ) -> dict[Name, float]:
     """The median GPU time of each contender, in seconds, between CUDA events."""
-    if not torch.cuda.is_available():
-        raise ArgumentError("timing needs a CUDA GPU; without one, `plan` gives the cost model's estimate")
     if rounds < 1:
         raise ArgumentError(f"`rounds` must be at least 1, not {rounds}")
-    with torch.cuda.device(device):
+    with torch.cuda.device(require_gpu(device)):
         for run in contenders.values():
             run()  # Compiles, and lets the allocator settle.
         flush = torch.empty(4 * torch.cuda.get_device_properties().L2_cache_size, dtype=torch.uint8, device="cuda")

@@ -1,4 +1,4 @@
-"""The disk cache of compiled kernels. A hit neither emits source nor imports numba."""
+"""The disk cache of compiled kernels and tuned schedules. A hit neither emits source nor imports numba."""
 
 import base64
 import functools
@@ -9,6 +9,7 @@ import warnings
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
@@ -23,18 +24,42 @@ def cache_directory() -> Path:
 
 def binary_for(recipe: Recipe) -> Binary:
     """The recipe's kernel, from the cache or else from the compiler."""
-    key = sha256(f"{_fingerprint()}\n{recipe!r}".encode()).hexdigest()
-    path = cache_directory() / f"{key}.kernel"
-    if binary := _read(path):
-        return binary
+    if entry := load("kernel", repr(recipe)):
+        ptx, cubin, report = entry
+        return Binary(ptx, base64.b64decode(cubin), report)
     from fuser.codegen.compiler import build
 
     binary = build(recipe)
-    try:
-        _write(path, binary)
-    except OSError as error:
-        warnings.warn(f"fuser cannot write its kernel cache in {path.parent}: {error.strerror}", stacklevel=1)
+    save("kernel", repr(recipe), [binary.ptx, base64.b64encode(binary.cubin).decode(), binary.report])
     return binary
+
+
+def load(kind: str, key: str) -> Any:
+    """What was saved under this key, or None if that is missing or damaged."""
+    path = _path(kind, key)
+    try:
+        seal, _, payload = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return json.loads(payload) if seal == _seal(path, payload) else None
+
+
+def save(kind: str, key: str, value: Any) -> None:
+    """Write aside, then rename, so that concurrent readers and writers only ever see whole entries."""
+    path, payload = _path(kind, key), json.dumps(value).encode()
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as aside:
+            draft = Path(aside, path.name)
+            draft.touch(mode=0o600)
+            draft.write_bytes(_seal(path, payload) + b"\n" + payload)
+            draft.replace(path)
+    except OSError as error:
+        warnings.warn(f"fuser cannot write to its cache in {path.parent}: {error.strerror}", stacklevel=1)
+
+
+def _path(kind: str, key: str) -> Path:
+    return cache_directory() / f"{sha256((_fingerprint() + key).encode()).hexdigest()}.{kind}"
 
 
 @functools.cache
@@ -51,25 +76,3 @@ def _fingerprint() -> str:
 def _seal(path: Path, payload: bytes) -> bytes:
     """An entry starts with this, which exposes one that is cut short, corrupted or under another's name."""
     return sha256(path.name.encode() + payload).hexdigest().encode()
-
-
-def _read(path: Path) -> Binary | None:
-    try:
-        seal, _, payload = path.read_bytes().partition(b"\n")
-    except OSError:
-        return None
-    if seal != _seal(path, payload):
-        return None
-    ptx, cubin, report = json.loads(payload)
-    return Binary(ptx, base64.b64decode(cubin), report)
-
-
-def _write(path: Path, binary: Binary) -> None:
-    """Write aside, then rename, so that concurrent readers and writers only ever see whole entries."""
-    payload = json.dumps([binary.ptx, base64.b64encode(binary.cubin).decode(), binary.report]).encode()
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as aside:
-        draft = Path(aside, path.name)
-        draft.touch(mode=0o600)
-        draft.write_bytes(_seal(path, payload) + b"\n" + payload)
-        draft.replace(path)

@@ -8,15 +8,16 @@ from typing import Any
 
 from cuda.bindings import driver
 
+from fuser.codegen.boundary import Geometry, Parameter, TensorMap
 from fuser.ir.errors import LaunchError
-from fuser.runtime.boundary import Geometry, Parameter, TensorMap
 
-# TMA only moves bits, so an element's width is all that it needs to know.
+# Apart from rounding to tf32, TMA only moves bits, so an element's width is all that it needs to know.
 _DATA_TYPES = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
 }
+_TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 _SWIZZLES = {
     0: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -103,7 +104,7 @@ def _encode(record: TensorMap, context: driver.CUcontext) -> ctypes.Array[ctypes
     with _current(context):
         encoded = _checked(
             driver.cuTensorMapEncodeTiled(
-                _DATA_TYPES[record.element_bytes],
+                _TF32 if record.rounds_to_tf32 else _DATA_TYPES[record.element_bytes],
                 len(record.shape),
                 record.address,
                 list(map(driver.cuuint64_t, record.shape)),

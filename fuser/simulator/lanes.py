@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fuser.runtime.boundary import Geometry
+from fuser.codegen.boundary import Geometry
 from fuser.simulator.errors import Fault
 from fuser.simulator.formats import Array
 

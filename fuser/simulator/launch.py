@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fuser.runtime.boundary import Geometry, Parameter, TensorMap
+from fuser.codegen.boundary import Geometry, Parameter, TensorMap
 from fuser.simulator.errors import SimulationError
 from fuser.simulator.lanes import WARP, round_up
 from fuser.simulator.memory import GlobalSpace, ParameterSpace

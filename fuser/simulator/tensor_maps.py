@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fuser.runtime.boundary import TensorMap
+from fuser.codegen.boundary import TensorMap
 from fuser.simulator.errors import Fault
 from fuser.simulator.formats import Array
 from fuser.simulator.memory import CHUNK, GlobalSpace, swizzle
@@ -71,7 +71,7 @@ class Box:
             address += first * stride
             sizes.append(size)
             inside.append(slice(first - start, first - start + size))
-        self._shape, self._inside = box, tuple(inside)
+        self._shape, self._inside, self._rounds = box, tuple(inside), tensor.rounds_to_tf32
         self._elements: Array
         if all(sizes):
             _check_range(memory, address, sizes, strides, lane)
@@ -83,6 +83,10 @@ class Box:
         """The box, a chunk to a row."""
         box = np.zeros(self._shape, np.uint8)
         box[self._inside] = self._elements
+        if self._rounds:  # To nearest, ties to even, keeping 10 of the 23 bits of the fraction.
+            bits = box.view(np.uint32)
+            rounded = bits + 0xFFF + (bits >> 13 & 1) & 0xFFFFE000
+            bits[...] = np.where(np.isnan(box.view(np.float32)), 0x7FFFE000, rounded)
         return box.reshape(-1, CHUNK)
 
     def write(self, chunks: Array) -> None:

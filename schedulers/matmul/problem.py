@@ -13,16 +13,19 @@ from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window, copy_se
 M, N, K = -3, -2, -1
 """The last axes of an arranged operand. Each operand has size 1 on the other's axis."""
 
-MAX_EXTENT = 2**31 - 1024
+MAX_EXTENT = 2**31 - 2**16
 """TMA coordinates are signed 32-bit numbers, and the last tile may overhang."""
+
+CACHE_LINE = 128
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A segment of shape (*batch, M, N) with one K axis, whose operands TMA can address once `copies` have run."""
+    """A segment of shape (*batch, M, N) with one K axis, whose operands have aligned lines once `copies` have run."""
 
     segment: Segment
     k_major: tuple[bool, ...]
+    """For A and for B: whether K is the contiguous axis."""
     copies: tuple[Segment, ...]
     notes: tuple[str, ...]
 
@@ -39,14 +42,32 @@ class Problem:
         """nvFuser's names: TT is A[M,K] B[K,N], TN is A[M,K] B[N,K], NT is A[K,M] B[K,N]."""
         return "NT"[self.k_major[0]] + "TN"[self.k_major[1]]
 
+    def transposed(self) -> Segment:
+        """The same work with M and N exchanged."""
+        *batch, rows, columns, summed = ([axis] for axis in range(len(self.segment.shape) + 1))
+        return _exchange_operands(self.segment).regrouped([*batch, columns, rows], [summed])
 
-def batch_step(window: Window, axes: int) -> int:
-    """The stride of a tensor map's one batch axis: it divides the strides of the window's first `axes` axes."""
-    return math.gcd(*window.strides[:axes])
+
+def as_lines(operand: Window, own_axis: int, k_major: bool) -> Window:
+    """An operand as a batch of matrices with contiguous rows."""
+    batch = ([axis] for axis in range(len(operand.strides) + M))
+    return operand.regrouped([*batch, *([[own_axis], [K]] if k_major else [[K], [own_axis]])])
+
+
+def batch_step(matrices: Window) -> int:
+    """The stride of a tensor map's one batch axis, which divides the strides of all the batch axes."""
+    return math.gcd(*matrices.strides[:-2])
+
+
+def is_mappable(result: Window) -> bool:
+    """Whether TMA can store a result. It writes whole, aligned groups of 16 bytes."""
+    whole_groups = result.layout.shape[-1] * result.element_bytes % ALIGNMENT == 0
+    aligned = result.strides[-1] == 1 and result.alignment(-1) == ALIGNMENT
+    return whole_groups and aligned and _batch_fits(result)
 
 
 def analyse(segment: Segment) -> Problem:
-    (a_name, a), (b_name, b) = segment.operands.items()
+    a, b, *others = segment.operands.values()
 
     def owners(axis: int) -> tuple[bool, bool]:
         return a.layout.shape[axis] > 1, b.layout.shape[axis] > 1
@@ -56,9 +77,9 @@ def analyse(segment: Segment) -> Problem:
     columns = _tiled_group([g for g in groups if owners(g[0]) == (False, True)], b)
     batch = [group for group in groups if group is not rows and group is not columns]
     notes = []
-    if rows and rows is groups[-1]:
-        notes.append("the operands are swapped, so that the result is contiguous along N")
-        rows, columns, segment = columns, rows, replace(segment, operands={b_name: b, a_name: a})
+    if rows and rows is groups[-1] and not others:
+        notes.append("A and B change places, so that the result is contiguous along N")
+        rows, columns, segment = columns, rows, _exchange_operands(segment)
 
     summed = sorted(range(len(segment.shape), len(a.strides)), key=lambda axis: -a.strides[axis])
     depths = [max(a.layout.shape[axis], b.layout.shape[axis]) for axis in summed]
@@ -68,17 +89,25 @@ def analyse(segment: Segment) -> Problem:
             f"a matmul's sizes must be at most {MAX_EXTENT}, not {segment.shape} by {math.prod(depths)}"
         )
 
-    operands, k_major, copies = {}, [], []
-    for (name, window), own_axis in zip(segment.operands.items(), (M, N), strict=True):
+    operands, copies = {}, []
+    k_major: list[bool] = []
+    for (name, window), own_axis in zip(segment.operands.items(), (M, N, N), strict=False):
         window = Window(window.buffer, replace(window.layout, shape=(*window.layout.shape[: len(batch) + 2], *depths)))
-        major = _tma_major(window, len(batch), own_axis)
+        # wgmma only transposes 16-bit operands, and B operands that lie side by side must lie the same way.
+        required = k_major[1] if len(k_major) == 2 else True if window.element_bytes != 2 else None
+        major = _find_major(window, len(batch), own_axis, required)
         if isinstance(major, Refusal):
-            copy, window = _repack(window, len(batch), own_axis, f"{name}: {major.reason}")
+            reason = f"{name} with aligned lines, since {major.reason}"
+            major = window.strides[len(batch) + own_axis - M] != 1 if required is None else required
+            copy, window = _repack(window, len(batch), own_axis, major, reason)
             copies.append(copy)
-            major = _tma_major(window, len(batch), own_axis)
         operands[name] = _with_one_k_axis(window, len(batch))
-        k_major.append(major is True)
-    return Problem(replace(segment, operands=operands), tuple(k_major), tuple(copies), tuple(notes))
+        k_major.append(major)
+    return Problem(replace(segment, operands=operands), tuple(k_major[:2]), tuple(copies), tuple(notes))
+
+
+def _exchange_operands(segment: Segment) -> Segment:
+    return replace(segment, operands=dict(reversed(segment.operands.items())))
 
 
 def _tiled_group(groups: Sequence[list[int]], operand: Window) -> list[int]:
@@ -96,37 +125,42 @@ def _with_one_k_axis(window: Window, batch_rank: int) -> Window:
     return window.regrouped([*([axis] for axis in axes[: batch_rank + 2]), axes[batch_rank + 2 :]])
 
 
-def _tma_major(window: Window, batch_rank: int, own_axis: int) -> bool | Refusal:
-    """Whether TMA reads the operand with K contiguous rather than its own axis, or why it cannot read it at all."""
+def _batch_fits(matrices: Window) -> bool:
+    return matrices.layout.span <= MAX_EXTENT * (batch_step(matrices) or matrices.layout.span)
+
+
+def _find_major(window: Window, batch_rank: int, own_axis: int, required: bool | None) -> bool | Refusal:
+    """Whether the operand is read with K contiguous rather than its own axis, or why it cannot be read in place."""
     if not all(window.joins(*pair) for pair in pairwise(range(batch_rank + 2, len(window.strides)))):
-        return Refusal("TMA needs the summed axes to be evenly spaced in memory")
+        return Refusal("its summed axes are not evenly spaced in memory")
     window = _with_one_k_axis(window, batch_rank)
     shape, strides = window.layout.shape, window.strides
     if any(shape[axis] > 1 and not strides[axis] for axis in (K, own_axis)):
-        return Refusal("TMA cannot repeat the elements of an expanded axis")
-    contiguous = [axis for axis in (K, own_axis) if strides[axis] == 1 or shape[axis] == 1]
+        return Refusal("it repeats its elements along an expanded axis")
+    allowed = (K, own_axis) if required is None else (K if required else own_axis,)
+    contiguous = [axis for axis in allowed if strides[axis] == 1 or shape[axis] == 1]
     if not contiguous:
-        return Refusal(f"TMA needs a contiguous axis, but the strides are {strides[own_axis]} and {strides[K]}")
+        axes = " or ".join("MNK"[axis] for axis in allowed)
+        return Refusal(f"it must be contiguous along {axes}, but has strides {strides[own_axis]} and {strides[K]}")
     aligned = [axis for axis in contiguous if window.alignment(axis) == ALIGNMENT]
     if not aligned:
-        found = window.alignment(contiguous[0])
-        return Refusal(f"TMA needs every row to start on a multiple of {ALIGNMENT} bytes, not of {found}")
-    if window.layout.span > MAX_EXTENT * (batch_step(window, batch_rank) or window.layout.span):
-        return Refusal("the batch strides are too far apart for TMA's 32-bit coordinates")
+        return Refusal(f"its lines start on multiples of {window.alignment(contiguous[0])} bytes, not of {ALIGNMENT}")
+    if not _batch_fits(as_lines(window, own_axis, k_major=True)):
+        return Refusal("its batch strides are too far apart for 32-bit coordinates")
     return aligned[0] == K
 
 
-def _repack(window: Window, batch_rank: int, own_axis: int, reason: str) -> tuple[Segment, Window]:
-    """A copy of an operand with padded rows. It keeps the contiguous axis, so that it need not transpose."""
+def _repack(window: Window, batch_rank: int, own_axis: int, k_major: bool, reason: str) -> tuple[Segment, Window]:
+    """A copy of an operand whose lines are padded to whole cache lines, which are the quickest to fetch."""
     shape = [1 if axis < batch_rank and not window.strides[axis] else n for axis, n in enumerate(window.layout.shape)]
-    own, summed = [batch_rank + (own_axis - M)], list(range(batch_rank + 2, len(shape)))
-    inner, outer = (own, summed) if window.strides[own[0]] == 1 else (summed, own)
+    own, summed = [batch_rank + own_axis - M], list(range(batch_rank + 2, len(shape)))
+    inner, outer = (summed, own) if k_major else (own, summed)
     strides, step = [0] * len(shape), 1
     for group in (inner, [*range(batch_rank), *outer]):
         for axis in reversed(group):
             strides[axis] = step if shape[axis] > 1 else 0
             step *= shape[axis]
-        step = round_up(step, 128 // window.element_bytes)  # Whole cache lines, which TMA fetches fastest.
+        step = round_up(step, CACHE_LINE // window.element_bytes)
     buffer = Buffer(f"{window.buffer.name}_aligned", window.buffer.dtype, Strided((step,), (1,)))
     source = Window(window.buffer, replace(window.layout, shape=tuple(shape)))
     copy = copy_segment(source, Window(buffer, Strided(tuple(shape), tuple(strides))), reason)

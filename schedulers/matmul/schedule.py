@@ -12,17 +12,25 @@ class MatmulSchedule(Schedule):
     cta_tile: tuple[int, int, int] = sizes(3)
     """What one block computes from one stage of shared memory."""
     warp_tile: tuple[int, int, int] = sizes(3)
-    """One consumer's part of the CTA tile. On Hopper a consumer is a warpgroup."""
+    """One consumer's part of the CTA tile. A consumer is a warpgroup with `wgmma`, and a warp with `mma.sync`."""
     instruction_tile: tuple[int, int, int] = sizes(3)
-    """What one tensor-core instruction computes."""
+    """What one tensor-core instruction computes: 64 rows for `wgmma`, 16 for `mma.sync`."""
     stages: int = AUTO
     """How many CTA tiles' worth of operands the ring in shared memory holds."""
     cluster: tuple[int, int] = sizes(2)
     """How many blocks, along M and along N, share their loads by multicast."""
     ping_pong: bool = AUTO
     """Whether two consumers take whole tiles in turn, so that one's epilogue runs under the other's mainloop."""
+    split_k: int = AUTO
+    """How many blocks of a cluster divide K between them. They add their sums in a fixed order."""
+    swap: bool = AUTO
+    """Whether the kernel computes the transposed product, which puts a small M on the tiles' narrow side."""
     band: int = AUTO
     """The tile order: blocks walk down a band of this many clusters along M before they step along N."""
+    async_loads: bool = AUTO
+    """Whether operands go straight to shared memory, and not through registers."""
+    double_buffer_reads: bool = AUTO
+    """Whether `mma.sync` reads its next fragments from shared memory while it multiplies the present ones."""
 
     @property
     def split(self) -> tuple[int, int]:
@@ -34,9 +42,9 @@ class MatmulSchedule(Schedule):
         return 2 if self.ping_pong else self.split[0] * self.split[1]
 
     @property
-    def cluster_size(self) -> int:
+    def multicast_size(self) -> int:
         return self.cluster[0] * self.cluster[1]
 
     @property
-    def accumulator_registers(self) -> int:
-        return self.warp_tile[0] * self.warp_tile[1] // 128
+    def cluster_size(self) -> int:
+        return self.multicast_size * self.split_k

@@ -1,9 +1,11 @@
-"""Turns a matmul segment into a design for its kernel: analyse, list the legal schedules, rank them."""
+"""Turns a matmul problem into a design for its kernel: list the legal schedules, rank them, take the first."""
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from fuser.ir.arithmetic import FUNCTIONS, Elementwise
@@ -11,16 +13,17 @@ from fuser.ir.dtypes import HALF, dtype_name
 from fuser.ir.errors import ScheduleError
 from fuser.schedulers.access import Access, TileProgram
 from fuser.schedulers.choice import AUTO, Candidate, Refusal, next_power_of_two, round_up
-from fuser.schedulers.matmul.cost import Work, choose_band, cluster_counts, estimate
+from fuser.schedulers.matmul.cost import BOUNDS, CostModel, Operand, Work, choose_band, cluster_counts
+from fuser.schedulers.matmul.footprint import Demands, Footprint
+from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.legality import legal_footprints
-from fuser.schedulers.matmul.problem import MAX_EXTENT, Problem, batch_step
-from fuser.schedulers.matmul.resources import Demands, Footprint
+from fuser.schedulers.matmul.problem import CACHE_LINE, MAX_EXTENT, K, M, N, Problem, as_lines, is_mappable
 from fuser.schedulers.matmul.schedule import MatmulSchedule
-from fuser.schedulers.segment import ALIGNMENT, Segment
+from fuser.schedulers.segment import ALIGNMENT, Segment, Window
 from fuser.schedulers.target import Target
 
-MAX_STAGED_BYTES = 8
-"""Store buffers hold at most this much for each element. Further results are stored by the threads."""
+SMALL_M = 256
+"""Up to this M, the swapped product is a candidate too."""
 
 
 @dataclass(frozen=True)
@@ -29,99 +32,153 @@ class MatmulDesign:
 
     program: TileProgram
     footprint: Footprint
-    operand_names: tuple[str, ...]
-    operands_batched: tuple[bool, ...]
+    operands: tuple[Access, ...]
+    """A, then each B, as matrices whose rows are their lines in memory."""
 
 
 @dataclass(frozen=True)
-class ScheduledMatmul:
+class Orientation:
+    """The problem one way round, with its legal schedules."""
+
     segment: Segment
-    design: MatmulDesign
-    candidates: tuple[Candidate[MatmulSchedule], ...]
-    notes: tuple[str, ...]
+    program: TileProgram
+    work: Work
+    model: CostModel
+
+
+class ScheduledMatmul:
+    """A matmul under its first candidate, or under the one at `timed_rank` if timing has shown that to be faster."""
+
+    def __init__(self, problem: Problem, target: Target, pins: MatmulSchedule, timed_rank: int | None = None) -> None:
+        self.problem, self._target, self._pins, self._timed_rank = problem, target, pins, timed_rank
+        self.orientations = _orientations(problem, target, replace(pins, band=AUTO))
+        estimates = [way.model.estimate(way.work) for way in self.orientations]
+        self._times, self._bounds = (np.concatenate(column) for column in zip(*estimates, strict=True))
+        self._ranking = np.argsort(self._times, kind="stable")
+        self.best = self._candidate(self._ranking[timed_rank or 0])
+
+        chosen, footprint = self._find(self._ranking[timed_rank or 0])
+        self.segment = chosen.segment
+        self.operand_lines = {
+            name: as_lines(window, (M, N)[part.side], part.tile.k_major)
+            for (name, window), part in zip(self.segment.operands.items(), footprint.parts, strict=True)
+        }
+        operands = tuple(_operand_access(name, window, footprint) for name, window in self.operand_lines.items())
+        self.design = MatmulDesign(chosen.program, footprint, operands)
+        *batch, m, n = self.segment.shape
+        self.tile_counts = (*batch, *cluster_counts(footprint, m, n))
+        """The clusters' tiles along each axis."""
+        if (blocks := self._tiles * footprint.schedule.cluster_size) > MAX_EXTENT:
+            raise ScheduleError(f"{problem.batch} matmuls of {m} x {n} make {blocks} tiles; the limit is {MAX_EXTENT}")
+
+    @functools.cached_property
+    def candidates(self) -> tuple[Candidate[MatmulSchedule], ...]:
+        return tuple(map(self._candidate, self._ranking))
 
     @property
-    def tile_counts(self) -> tuple[int, ...]:
-        """The clusters' tiles along each axis."""
-        *batch, m, n = self.segment.shape
-        return *batch, *cluster_counts(self.design.footprint, m, n)
+    def ranking_key(self) -> str:
+        """Everything that the candidates and their order depend on."""
+        return repr([(way.program, way.work, way.model.footprints[0], self._pins) for way in self.orientations])
+
+    def choosing(self, rank: int) -> "ScheduledMatmul":
+        return ScheduledMatmul(self.problem, self._target, self._pins, rank)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        problem, footprint, target = self.problem, self.design.footprint, self._target
+        (m, n, k), schedule, products = problem.mnk, footprint.schedule, footprint.demands.products
+        operands = "tf32" if footprint.demands.dtype == torch.float32 else dtype_name(footprint.demands.dtype)
+        place = "the best" if self._timed_rank is None else f"the fastest when timed, and number {self._timed_rank + 1}"
+        return (
+            f"{operands} {problem.layout}, batch {problem.batch}, M {m}, N {f'{products} x ' * (products > 1)}{n}, K {k}",
+            *problem.notes,
+            f"{place} of {len(self._ranking)} legal schedules for M up to {bucket(m)}: "
+            f"about {self.best.microseconds:.1f} us, bound by {self.best.bound}",
+            f"{self._tiles * schedule.multicast_size} tiles make "
+            f"{self._tiles / footprint.concurrent_clusters:.2f} waves on {target.sms} SMs",
+            f"{schedule.stages} stages of {footprint.stage_bytes} bytes; "
+            f"{footprint.shared_bytes} of {target.shared_bytes} bytes of shared memory in all",
+        )
+
+    @property
+    def _tiles(self) -> int:
+        return math.prod(self.tile_counts)
+
+    def _find(self, index: int) -> tuple[Orientation, Footprint]:
+        first = self.orientations[0]
+        if index < len(first.model.footprints):
+            return first, first.model.footprints[index]
+        return self.orientations[1], self.orientations[1].model.footprints[index - len(first.model.footprints)]
+
+    def _candidate(self, index: int) -> Candidate[MatmulSchedule]:
+        way, footprint = self._find(index)
+        schedule = replace(footprint.schedule, band=self._pins.band or choose_band(footprint, way.work))
+        return Candidate(schedule, float(self._times[index]), BOUNDS[self._bounds[index]])
 
 
-def refuse_matmul(dtype: torch.dtype, target: Target) -> Refusal | None:
-    """Why a matmul with operands of `dtype` gets no kernel on this target, or None if it does get one."""
-    if dtype not in HALF:
-        return Refusal(f"the matmul kernel takes float16 and bfloat16 operands, not {dtype_name(dtype)}")
-    if not target.is_hopper:
-        return Refusal(f"the matmul kernel needs wgmma and TMA (sm_90a), but {target.name} is {target.arch}")
+def refuse_matmul(dtype: torch.dtype, target: Target, tf32: bool) -> Refusal | None:
+    """Why a matmul with operands of `dtype` gets no kernel, or None if it does. `tf32` is torch's setting."""
+    if dtype == torch.float32 and not tf32:
+        return Refusal("float32 operands only use the tensor cores if torch allows tf32")
+    if dtype == torch.float32 and not target.is_hopper:
+        return Refusal(f"the tf32 kernel needs sm_90a, but {target.name} is {target.arch}")
+    if dtype not in (*HALF, torch.float32):
+        return Refusal(f"the matmul kernels take float16, bfloat16 and tf32 operands, not {dtype_name(dtype)}")
     return None
 
 
-def bucket(size: int) -> int:
-    """Round a size that varies from call to call up to one of a few, so that few schedules are ever chosen."""
-    return round_up(size, max(64, min(256, next_power_of_two(size) // 8), next_power_of_two(size) // 16))
+def bucket(m: int) -> int:
+    """Round M, which varies from call to call, up to one of a few sizes, so that few schedules are ever chosen."""
+    if m <= 64:
+        return max(8, next_power_of_two(m))
+    return round_up(m, 64 if m <= 256 else 128 if m <= 1024 else max(256, next_power_of_two(m) // 32))
 
 
-def schedule_matmul(problem: Problem, target: Target, pins: MatmulSchedule) -> ScheduledMatmul:
-    segment = problem.segment
-    program = TileProgram.of(segment)
-    operands = list(segment.operands.values())
-    demands = Demands(operands[0].buffer.dtype, problem.k_major, program.reads, _staged(segment, program))
-    m, n, k = problem.mnk
-    work = Work(problem.batch, bucket(m), n, k, _instructions(program), _bytes(program))
-    candidates = _rank(demands, work, target, pins)
-    footprint = Footprint(replace(candidates[0].schedule, band=AUTO), demands, target.shared_bytes)
-    batched = tuple(any(window.strides[: program.batch_rank]) for window in operands)
-    design = MatmulDesign(program, footprint, tuple(segment.operands), batched)
-    scheduled = ScheduledMatmul(segment, design, candidates, ())
-    if (tiles := math.prod(scheduled.tile_counts)) > MAX_EXTENT:
-        raise ScheduleError(f"{problem.batch} matmuls of {m} x {n} make {tiles} tiles; the limit is {MAX_EXTENT}")
-    return replace(scheduled, notes=_explain(problem, scheduled, target))
+def _operand_access(name: str, lines: Window, footprint: Footprint) -> Access:
+    """Only threads' own copies care whether lines end on 16 bytes. TMA's kernels must not vary with that."""
+    run = ALIGNMENT // lines.element_bytes
+    whole = isinstance(footprint, HopperFootprint) or lines.layout.shape[-1] % run == 0
+    return Access(name, lines.buffer.dtype, None, 1, any(lines.strides[:-2]), run if whole else 1)
 
 
-@functools.lru_cache(maxsize=256)
-def _rank(demands: Demands, work: Work, target: Target, pins: MatmulSchedule) -> tuple[Candidate[MatmulSchedule], ...]:
-    candidates = []
-    for footprint in legal_footprints(demands, target, replace(pins, band=AUTO)):
-        schedule = replace(footprint.schedule, band=pins.band or choose_band(footprint, work, target))
-        candidates.append(Candidate(schedule, *estimate(footprint, work, target)))
-    return tuple(sorted(candidates, key=lambda candidate: candidate.microseconds))
+def _orientations(problem: Problem, target: Target, pins: MatmulSchedule) -> Sequence[Orientation]:
+    single = len(problem.segment.operands) == 2
+    if pins.swap and not single:
+        raise ScheduleError(f"{pins} is not possible: two products that share an operand cannot be swapped")
+    ways = [False, True][: 1 + (single and problem.mnk[0] <= SMALL_M)] if pins.swap is AUTO else [pins.swap]
+    found = [_orient(problem, swap, target, pins) for swap in ways]
+    if isinstance(refusal := found[0], Refusal) and not isinstance(found[-1], Orientation):
+        raise ScheduleError(f"{pins} is not possible on {target.name}: {refusal.reason}")
+    return [way for way in found if isinstance(way, Orientation)]
 
 
-def _staged(segment: Segment, program: TileProgram) -> tuple[Access, ...]:
-    """The results that TMA can store: it writes whole, aligned groups of 16 bytes."""
-    staged, total = [], 0
-    for access, window in zip(program.writes, segment.writes.values(), strict=True):
-        size = access.dtype.itemsize
-        in_range = window.layout.span <= MAX_EXTENT * (batch_step(window, program.batch_rank) or window.layout.span)
-        if size in (2, 4) and access.vector * size == ALIGNMENT and in_range and total + size <= MAX_STAGED_BYTES:
-            staged.append(access)
-            total += size
-    return tuple(sorted(staged, key=lambda access: -access.dtype.itemsize))  # The widest swizzle aligns first.
-
-
-def _instructions(program: TileProgram) -> int:
-    ops = [node.op for node in program.body.graph() if node.inputs]
-    return sum(FUNCTIONS[op.function].instructions if isinstance(op, Elementwise) else 1 for op in ops)
-
-
-def _bytes(program: TileProgram) -> int:
-    full = [x for x in (*program.reads, *program.writes) if x.varies_by_row and x.varies_by_column]
-    return sum(x.dtype.itemsize for x in full if not x.is_counter)
-
-
-def _explain(problem: Problem, scheduled: ScheduledMatmul, target: Target) -> tuple[str, ...]:
-    footprint, best = scheduled.design.footprint, scheduled.candidates[0]
-    m, n, k = problem.mnk
-    tiles = math.prod(scheduled.tile_counts) * best.schedule.cluster_size
-    staged = {access.name for access in footprint.demands.staged}
-    direct = [access.name for access in scheduled.design.program.writes if access.name not in staged]
-    return (
-        f"{dtype_name(footprint.demands.dtype)} {problem.layout}, batch {problem.batch}, M {m}, N {n}, K {k}",
-        *problem.notes,
-        f"the best of {len(scheduled.candidates)} legal schedules for M up to {bucket(m)}: "
-        f"about {best.microseconds:.1f} us, bound by {best.bound}",
-        f"{tiles} tiles make {tiles / target.sms:.2f} waves on {target.sms} SMs",
-        f"{best.schedule.stages} stages of {footprint.stage_bytes} bytes and the store buffers take "
-        f"{footprint.shared_bytes} of {target.shared_bytes} bytes of shared memory",
-        *(f"threads store {name} themselves, because it cannot go through TMA" for name in direct),
+def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) -> Orientation | Refusal:
+    segment, k_major = (problem.transposed(), problem.k_major[::-1]) if swap else (problem.segment, problem.k_major)
+    program, (a, *bs) = TileProgram.of(segment), segment.operands.values()
+    mappable = tuple(
+        x for x, window in zip(program.writes, segment.writes.values(), strict=True) if is_mappable(window)
     )
+    model = _cost_model(
+        Demands(a.buffer.dtype, k_major, len(bs), swap, program.reads, program.writes, mappable), target, pins
+    )
+    if isinstance(model, Refusal):
+        return model
+
+    m, n, k = problem.mnk
+    sizes = (n, bucket(m)) if swap else (bucket(m), n)
+    operands = []
+    for side, (window, own, count) in enumerate(((a, M, 1), (bs[0], N, len(bs)))):
+        count *= math.prod(n for n, stride in zip(window.layout.shape[:M], window.strides, strict=False) if stride)
+        # Nothing here may vary within a bucket of M, as the pitch of an operand that is contiguous along M would.
+        pitch = (window.strides[own] or k) if k_major[side] else 0 if side == swap else window.strides[K]
+        alignment = max(ALIGNMENT, math.gcd(CACHE_LINE, pitch * window.element_bytes))
+        operands.append(Operand(count * sizes[side] * k * window.element_bytes, alignment))
+    ops = [node.op for node in program.body.graph() if node.inputs]
+    instructions = sum(FUNCTIONS[op.function].instructions if isinstance(op, Elementwise) else 1 for op in ops)
+    return Orientation(segment, program, Work(problem.batch, *sizes, k, tuple(operands), instructions), model)
+
+
+@functools.lru_cache(maxsize=64)
+def _cost_model(demands: Demands, target: Target, pins: MatmulSchedule) -> CostModel | Refusal:
+    footprints = legal_footprints(demands, target, pins)
+    return footprints if isinstance(footprints, Refusal) else CostModel(footprints)

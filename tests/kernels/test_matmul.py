@@ -150,4 +150,15 @@ def test_a_result_of_more_than_2_to_the_31_elements(device):
 def test_fp32_operands_go_to_torch_and_the_plan_says_so(device):
     a, b = operands(device, "TN", 24, 40, 16, torch.float32)
     check(lambda a, b: (a @ b).relu(), a, b, exact=True, kernels=["torch", "pointwise"])
-    assert "not float32" in str(fuser.jit(matmul).plan(a, b))
+    assert "if torch allows tf32" in str(fuser.jit(matmul).plan(a, b))
+
+
+@pytest.mark.parametrize("layout", ["TT", "TN", "NT", "NN"])
+def test_tf32_rounds_its_operands_to_nearest(device, layout, allow_tf32):
+    a, b = operands(device, layout, 72, 88, 100, torch.float32)
+    a *= 1 - 2**-13  # Rounding undoes this, and cutting the low bits off would not.
+    jitted = fuser.jit(matmul)
+    assert not torch.equal(jitted(a, b), a.round() @ b)
+    allow_tf32()
+    assert jitted.plan(a, b).kernels[-1].scheduler == "matmul"
+    assert torch.equal(jitted(a, b).double(), a.round().double() @ b.double())

@@ -115,3 +115,9 @@ def test_rows_more_than_2_gigabytes_apart(device):
 def test_more_than_2_to_the_32_elements(device):
     x = torch.ones(2**32 + 16, dtype=torch.int8, device=device)
     assert fuser.jit(lambda x: x + 1)(x).aminmax() == (2, 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32, torch.int64])
+@pytest.mark.parametrize("shape", [(48, 80), (3, 34, 20), (7, 9)])
+def test_transposing_copies(device, dtype, shape):
+    assert check(lambda x: x.mT.contiguous(), small_integers(device, *shape, dtype=dtype), exact=True).is_contiguous()

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from fuser import simulator
+from fuser.codegen.boundary import Geometry, TensorMap
 from fuser.codegen.ptxas import assemble
-from fuser.runtime.boundary import Geometry, TensorMap
 
 TEMPLATE = """
 .version 8.7

@@ -5,7 +5,7 @@ import struct
 import pytest
 import torch
 
-from fuser.runtime.boundary import Geometry, TensorMap
+from fuser.codegen.boundary import Geometry, TensorMap
 from fuser.simulator import SimulationError, run
 from tests.simulator.harness import TMA_LOAD, Map, initialize, source, wait
 

@@ -14,6 +14,8 @@ class TensorMap(NamedTuple):
     box: tuple[int, ...]
     swizzle: int
     """The swizzle span in bytes (32, 64 or 128), or 0 for none."""
+    rounds_to_tf32: bool = False
+    """Whether loads round their fp32 elements to the nearest tf32. The tensor cores would only cut them short."""
 
 
 class Geometry(NamedTuple):

@@ -9,7 +9,7 @@ from fuser.codegen.vocabulary.convert import convert
 from fuser.codegen.vocabulary.layout import Layout, fragment
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.tile import Registers, Tile, ptx
-from fuser.schedulers.matmul.resources import OperandTile
+from fuser.schedulers.matmul.footprint import OperandTile
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -29,7 +29,8 @@ class Wgmma:
     b: OperandTile
 
     def __post_init__(self) -> None:
-        if self.rows % 64 or self.columns % 8 or self.columns > 256 or self.a.depth != self.b.depth:
+        untransposable = self.format.bits != 16 and not (self.a.k_major and self.b.k_major)
+        if untransposable or self.rows % 64 or self.columns % 8 or self.columns > 256 or self.a.depth != self.b.depth:
             raise ValueError(f"wgmma cannot compute {self}")
 
     @property
@@ -43,8 +44,8 @@ class Wgmma:
 
     def text(self, accumulate: bool) -> str:
         shape, types = f"m64n{self.columns}k{self.depth}", f"f32.{self.format.name}.{self.format.name}"
-        transposes = f"{int(not self.a.k_major)}, {int(not self.b.k_major)}"
-        operands = f"{{{{{{out}}}}}}, {{0}}, {{1}}, {int(accumulate)}, 1, 1, {transposes}"
+        transposes = f", {int(not self.a.k_major)}, {int(not self.b.k_major)}" if self.format.bits == 16 else ""
+        operands = f"{{{{{{out}}}}}}, {{0}}, {{1}}, {int(accumulate)}, 1, 1{transposes}"
         return f"wgmma.mma_async.sync.aligned.{shape}.{types} {operands};"
 
 

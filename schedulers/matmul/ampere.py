@@ -1,0 +1,109 @@
+"""Schedules for `mma.sync`: which are worth listing, the rules that they obey, and their shared memory and registers."""
+
+import itertools
+from collections.abc import Iterator
+
+from fuser.ir.dtypes import HALF, dtype_name
+from fuser.schedulers.choice import fill
+from fuser.schedulers.matmul.footprint import REGISTER_FILE, SPARE_REGISTERS, Demands, Footprint, Verdicts
+from fuser.schedulers.matmul.schedule import MatmulSchedule
+from fuser.schedulers.segment import ALIGNMENT
+
+WARP = 32
+INSTRUCTIONS = ((16, 16, 16), (16, 8, 16))
+"""nvFuser calls a pair of m16n8k16 instructions 16 x 16 x 16. Both names give the same code."""
+
+_WARP_TILES = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 32), (16, 16))
+_SPLITS = ((2, 2), (4, 2), (2, 4), (1, 4), (4, 1), (1, 2), (2, 1), (1, 1))
+
+
+class AmpereFootprint(Footprint):
+    """Every warp both loads and multiplies. Shared memory holds only the ring."""
+
+    consumer_threads = WARP
+
+    @classmethod
+    def schedules(cls, pins: MatmulSchedule, demands: Demands) -> Iterator[MatmulSchedule]:
+        if pins.cta_tile:
+            m, n, k = pins.cta_tile
+            warps = (
+                [pins.warp_tile] if pins.warp_tile else [(m // i, n // j, k) for i, j in _SPLITS if m % i == n % j == 0]
+            )
+            tiles = [(pins.cta_tile, warp) for warp in warps]
+        else:
+            warps = [pins.warp_tile] if pins.warp_tile else [(m, n, k) for m, n in _WARP_TILES for k in (32, 64)]
+            tiles = [((m * i, n * j, k), (m, n, k)) for (m, n, k), (i, j) in itertools.product(warps, _SPLITS[:4])]
+        for cta, warp in tiles:
+            yield fill(
+                pins,
+                cta_tile=cta,
+                warp_tile=warp,
+                instruction_tile=INSTRUCTIONS[0],
+                cluster=(1, 1),
+                ping_pong=False,
+                split_k=1,
+                swap=demands.swapped,
+                async_loads=True,
+                double_buffer_reads=True,
+            )
+
+    def rules(self) -> Verdicts:
+        s, dtype = self.schedule, self.demands.dtype
+        cta, warp = s.cta_tile, s.warp_tile
+        yield s.instruction_tile not in INSTRUCTIONS and (
+            f"mma.sync computes {INSTRUCTIONS[0]} or {INSTRUCTIONS[1]}, not {s.instruction_tile}"
+        )
+        yield dtype not in HALF and f"mma.sync kernels take float16 and bfloat16 operands, not {dtype_name(dtype)}"
+        yield (s.cluster_size > 1 or s.ping_pong) and (
+            "clusters, split-K and ping-pong belong to wgmma kernels (sm_90a), not to mma.sync ones (sm_80)"
+        )
+        yield (warp[0] % 16 > 0 or warp[1] % 16 > 0) and f"a warp tile's M and N must be multiples of 16, not {warp}"
+        yield from self.tile_rules()
+        yield self.threads > 1024 and f"CTA tile {cta} needs {s.consumers} warps of {warp}; a block has room for 32"
+        for part in self.parts:
+            at_once = self.threads * ALIGNMENT // part.tile.swizzle
+            yield (
+                part.shape.lines % at_once > 0 or at_once % 8 > 0 or part.shape.width % part.tile.panel_width > 0
+            ) and (
+                f"{self.threads} threads copy {at_once} lines of {part.tile.panel_width} at a time, which must be "
+                f"a multiple of 8 lines and divide a tile of {part.shape.lines} lines of {part.shape.width}"
+            )
+        limit = min(255, REGISTER_FILE // self.threads)
+        yield self._needed_registers > limit and (
+            f"warp tile {warp} needs {self._needed_registers} registers a thread, {self.accumulator_registers} of "
+            f"them for sums, but each of {self.threads} threads can have {limit}"
+        )
+        yield from self.memory_rules()
+
+    @property
+    def natural_stages(self) -> int:
+        """Up to four, while leaving room for eight warps on an SM."""
+        return min(4, self.target.shared_bytes * min(self.threads, 256) // 256 // self.stage_bytes)
+
+    @property
+    def threads(self) -> int:
+        return WARP * self.schedule.consumers
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.schedule.stages * self.stage_bytes
+
+    @property
+    def free_registers(self) -> int:
+        """Enough for a bias and some scales. More would cost a resident block."""
+        return min(8, min(255, REGISTER_FILE // self.threads) - self._needed_registers)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        by_registers = REGISTER_FILE // (self.threads * (self._needed_registers + SPARE_REGISTERS))
+        return max(1, min(self.target.shared_bytes // self.shared_bytes, by_registers, 8))
+
+    @property
+    def concurrent_clusters(self) -> int:
+        return self.target.sms * self.blocks_per_sm
+
+    @property
+    def _needed_registers(self) -> int:
+        s = self.schedule
+        fragments = (s.warp_tile[0] + s.warp_tile[1]) // 4 * (1 + s.double_buffer_reads)
+        return self.accumulator_registers + fragments + SPARE_REGISTERS

@@ -1,0 +1,279 @@
+"""What a matmul schedule takes of shared memory and registers. The kernel's offsets come from the same plan."""
+
+from __future__ import annotations
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+import torch
+
+from fuser.schedulers.access import Access
+from fuser.schedulers.choice import ceil_div, next_power_of_two, round_up
+from fuser.schedulers.matmul.schedule import MatmulSchedule
+from fuser.schedulers.target import Target
+
+REGISTER_FILE = 65536
+SWIZZLE_BYTES = 128
+TILE_ALIGNMENT = 1024
+"""The period of the widest swizzle: 8 rows of 128 bytes."""
+WARP_ROWS = 16
+"""The rows of one instruction's result that one warp holds."""
+SPARE_REGISTERS = 32
+"""What a consumer needs beside its sums and operands, for addresses, loop state and one slice of the epilogue."""
+
+Verdicts: TypeAlias = Iterator[str | bool]
+"""For each rule in turn, False if it holds and otherwise what is wrong. Later rules assume the earlier ones."""
+
+
+@dataclass(frozen=True)
+class OperandTile:
+    """One operand's part of a stage. Its contiguous axis is cut into panels, each as wide as the swizzle."""
+
+    extent: int
+    """The size along M or N."""
+    depth: int
+    """The size along K."""
+    k_major: bool
+    element_bytes: int = 2
+
+    @property
+    def width(self) -> int:
+        return self.depth if self.k_major else self.extent
+
+    @property
+    def lines(self) -> int:
+        return self.extent if self.k_major else self.depth
+
+    @property
+    def swizzle(self) -> int:
+        return max(32, min(SWIZZLE_BYTES, next_power_of_two(self.width * self.element_bytes)))
+
+    @property
+    def panel_width(self) -> int:
+        return self.swizzle // self.element_bytes
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.width, self.panel_width)
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.lines * self.swizzle
+
+    @property
+    def bytes(self) -> int:
+        return self.panels * self.panel_bytes
+
+    def offset(self, index: Any, k: Any) -> Any:
+        """The byte offset, before swizzling, of element `index` along M or N at depth `k`.
+
+        They may be ints, or a kernel's own values.
+        """
+        line, position = (index, k) if self.k_major else (k, index)
+        panel, within = position // self.panel_width, position % self.panel_width
+        return panel * self.panel_bytes + line * self.swizzle + within * self.element_bytes
+
+
+@dataclass(frozen=True)
+class Part:
+    """The share of a stage that comes from one tensor: `extent` along M or N of an operand tile, from `offset` bytes."""
+
+    side: int
+    """0 for A and 1 for B."""
+    tile: OperandTile
+    extent: int
+    offset: int
+
+    @property
+    def shape(self) -> OperandTile:
+        """Its own lines and panels. They are spaced as the whole tile's are."""
+        return replace(self.tile, extent=self.extent)
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.shape.width, self.tile.panel_width)
+
+
+class Slice(NamedTuple):
+    """The part of a consumer's tile that the epilogue finishes at a time: one instruction's rows, by `width` columns."""
+
+    row: int
+    column: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Demands:
+    """The facts about a matmul, other than its sizes, that decide which schedules are legal."""
+
+    dtype: torch.dtype
+    k_major: tuple[bool, ...]
+    products: int
+    """How many B operands share A. Their tiles lie side by side, and count together in a schedule's N."""
+    swapped: bool
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    mappable: tuple[Access, ...]
+    """The writes that a tensor map can describe."""
+
+
+@dataclass(frozen=True)
+class Footprint(ABC):
+    """One schedule on one target. Each kind of tensor-core instruction has a subclass."""
+
+    schedule: MatmulSchedule
+    demands: Demands
+    target: Target
+
+    consumer_threads: ClassVar[int]
+
+    @classmethod
+    @abstractmethod
+    def schedules(cls, pins: MatmulSchedule, demands: Demands) -> Iterator[MatmulSchedule]:
+        """Every way worth trying to fill in what is not pinned, apart from the stages and the tile order."""
+
+    @abstractmethod
+    def rules(self) -> Verdicts: ...
+
+    @property
+    @abstractmethod
+    def natural_stages(self) -> int:
+        """The depth of the ring when it is not pinned."""
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def free_registers(self) -> int:
+        """What a consumer thread has left during the mainloop."""
+
+    @property
+    @abstractmethod
+    def concurrent_clusters(self) -> int:
+        """How many clusters, or blocks if there are no clusters, the GPU runs at once."""
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 1
+
+    @cached_property
+    def staged(self) -> tuple[Access, ...]:
+        """The results that leave through shared memory. Threads store the others straight from their registers."""
+        return ()
+
+    def with_stages(self) -> Self:
+        stages = self.schedule.stages or max(2, self.natural_stages)
+        return self if stages == self.schedule.stages else replace(self, schedule=replace(self.schedule, stages=stages))
+
+    @cached_property
+    def operands(self) -> tuple[OperandTile, ...]:
+        *extents, depth = self.schedule.cta_tile
+        size = self.demands.dtype.itemsize
+        return tuple(OperandTile(n, depth, major, size) for n, major in zip(extents, self.demands.k_major, strict=True))
+
+    @cached_property
+    def operand_offsets(self) -> tuple[int, int]:
+        return 0, round_up(self.operands[0].bytes, TILE_ALIGNMENT)
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return self.operand_offsets[1] + round_up(self.operands[1].bytes, TILE_ALIGNMENT)
+
+    @cached_property
+    def parts(self) -> list[Part]:
+        """What each tensor that the mainloop reads contributes to a stage: A, then each B."""
+        (a, b), columns = self.operands, self.result_tile[1]
+        starts = [self.operand_offsets[1] + b.offset(i * columns, 0) for i in range(self.demands.products)]
+        return [Part(0, a, a.extent, 0), *(Part(1, b, columns, start) for start in starts)]
+
+    @property
+    def result_tile(self) -> tuple[int, int]:
+        """The rows and columns of the result that one block finishes."""
+        return self.schedule.cta_tile[0], self.schedule.cta_tile[1] // self.demands.products
+
+    @property
+    def consumer_tile(self) -> tuple[int, int]:
+        """The rows and columns of the result that one consumer finishes."""
+        return self.schedule.warp_tile[0], self.schedule.warp_tile[1] // self.demands.products
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.schedule.warp_tile[0] * self.schedule.warp_tile[1] // self.consumer_threads
+
+    @cached_property
+    def slice_width(self) -> int:
+        """The columns that the epilogue finishes at a time: one swizzled line of all staged results, but at least 16."""
+        return max(16, SWIZZLE_BYTES // next_power_of_two(max(2, sum(x.dtype.itemsize for x in self.staged))))
+
+    @cached_property
+    def slices(self) -> list[Slice]:
+        (rows, columns), height, width = self.consumer_tile, self.schedule.instruction_tile[0], self.slice_width
+        return [Slice(r, c, min(width, columns - c)) for r in range(0, rows, height) for c in range(0, columns, width)]
+
+    @cached_property
+    def held(self) -> tuple[Access, ...]:
+        """The biases and scales that wait in registers through the mainloop, as far as they fit."""
+        vectors = sorted(
+            (x for x in self.demands.reads if not x.is_full and not x.is_counter), key=self._held_registers
+        )
+        totals = itertools.accumulate(map(self._held_registers, vectors))
+        return tuple(x for x, total in zip(vectors, totals, strict=True) if total <= self.free_registers)
+
+    @cached_property
+    def streamed(self) -> tuple[Access, ...]:
+        """The inputs as large as the result. They are loaded some slices ahead, as registers allow."""
+        return tuple(x for x in self.demands.reads if x.is_full and not x.is_counter)
+
+    def slices_loaded(self, before: int) -> int:
+        """How many slices' loads have been issued when slice `before` starts; for -1, during the mainloop."""
+        each = sum(_registers(x, self.slice_width // 2) for x in self.streamed)
+        freed = max(before, 0) * self.slice_width // 2 * self.demands.products
+        room = max(0, self.free_registers - sum(map(self._held_registers, self.held)) + freed) // max(each, 1)
+        return min(len(self.slices), room if before < 0 else before + max(room, 1))
+
+    def _held_registers(self, access: Access) -> int:
+        rows, columns = self.consumer_tile
+        if access.is_row:  # A warp holds a row only once, and its lanes pass the elements round when they are needed.
+            return _registers(access, 2 * ceil_div(columns, 64))
+        return _registers(access, 2 * rows // self.schedule.instruction_tile[0] if access.varies_by_row else 1)
+
+    def tile_rules(self) -> Verdicts:
+        """The rules that every instruction has."""
+        s, products = self.schedule, self.demands.products
+        cta, warp, b = s.cta_tile, s.warp_tile, self.operands[1]
+        yield (cta[0] % warp[0] > 0 or cta[1] % warp[1] > 0 or cta[2] != warp[2]) and (
+            f"warp tile {warp} must divide CTA tile {cta}, with the same K"
+        )
+        depths = [size // self.demands.dtype.itemsize for size in (32, 64, 128, 256, 384, 512)]
+        yield cta[2] not in depths and f"a tile's K must be one of {depths}, to fill swizzled lines, not {cta[2]}"
+        if products > 1:
+            unit = products * (16 if b.k_major else b.panel_width)
+            yield (cta[1] % unit > 0 or warp[1] % (16 * products) > 0) and (
+                f"{products} products side by side need a CTA tile's N to be a multiple of {unit} "
+                f"and a warp tile's of {16 * products}, not {cta[1]} and {warp[1]}"
+            )
+
+    def memory_rules(self) -> Verdicts:
+        filled = self.with_stages()
+        stages, limit = filled.schedule.stages, self.target.shared_bytes
+        yield stages < 2 and f"the ring needs at least 2 stages, not {stages}"
+        yield filled.shared_bytes > limit and (
+            f"{stages} stages of {self.schedule.cta_tile} need {filled.shared_bytes} bytes of shared memory, "
+            f"but a block can have {limit}"
+        )
+
+
+def _registers(access: Access, elements: int) -> int:
+    """16-bit floats share a register with their neighbour along the row."""
+    packed = access.dtype.is_floating_point and access.varies_by_column
+    return elements * max(access.dtype.itemsize, 2 if packed else 4) // 4
