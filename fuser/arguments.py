@@ -60,7 +60,7 @@ def rebuild(item: Key, name: str, make: Callable[[str, TensorKey | None], Any]) 
     )
 
 
-def assemble(kind: type, labels: Iterable[Any], items: Sequence[Any]) -> Any:
+def assemble(kind: Any, labels: Iterable[Any], items: Sequence[Any]) -> Any:
     """A list, tuple, named tuple or dict of `items`."""
     if issubclass(kind, dict):
         return kind(zip(labels, items, strict=True))

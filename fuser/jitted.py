@@ -106,6 +106,6 @@ def jit(source: Callable[..., Any] | Fusion | None = None, /, *, schedule: Pins 
     """Compile a function of tensors into fused kernels. Use it as `@jit`, `@jit(schedule=...)` or `jit(function)`.
 
     `schedule` pins fields of every kernel of its pattern; a dict by kernel index pins some kernels only.
-    With `tune`, a matmul's best candidates are timed on the GPU when it is first planned, and the winner is kept on disk.
+    With `tune`, a matmul's best candidates are timed when it is first planned, and the winner is kept on disk.
     """
     return functools.partial(Jitted, schedule=schedule, tune=tune) if source is None else Jitted(source, schedule, tune)

@@ -18,15 +18,16 @@ def evaluate(fusion: Fusion, arguments: Sequence[torch.Tensor | float]) -> list[
     }
     nodes, stored = fusion.nodes(), fusion.stored()
     readers = Counter([*fusion.results, *fusion.updates, *(x for node in nodes for x in node.inputs)])
-    with torch.autocast(device.type, enabled=False):  # Autocast's effect is already written into the graph.
+    # Autocast's effect is already written into the graph.
+    with torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False):
         for node in nodes:
             if node not in values:
                 value = node.op.evaluate(node, [values[x] for x in node.inputs], device)
                 values[node] = value.to(node.dtype) if node in stored else value
-            for x in node.inputs:
-                readers[x] -= 1
-                if not readers[x]:
-                    del values[x]
+            for operand in node.inputs:
+                readers[operand] -= 1
+                if not readers[operand]:
+                    del values[operand]
     # Any result may share memory with an input that is about to be overwritten.
     results = {x: values[x].clone() if fusion.updates else values[x] for x in fusion.results}
     for destination, value in fusion.updates.items():

@@ -106,7 +106,7 @@ class Fusion:
     def __repr__(self) -> str:
         names = {x: x.op.label for x in self.inputs}
         parameters = [f"{names[x]}: {'float' if isinstance(x.op, Scalar) else x.type}" for x in self.inputs]
-        lines = []
+        lines: list[str] = []
         for node in self.nodes():
             if node not in names:
                 names[node] = f"%{len(lines)}"

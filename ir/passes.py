@@ -94,7 +94,7 @@ def split_gated_matmuls(fusion: Fusion) -> Fusion:
         splits = isinstance(chain[-1].op, MultiplySum) and last_axis_owner(chain[-1]) is not None
         return chain[::-1] if splits and not results.intersection(chain) else []
 
-    chains = {}
+    chains: dict[Node, list[Node]] = {}
     for halves in meetings(nodes, lambda x: isinstance(x.op, Slice) and x.op.axis == x.ndim - 1):
         whole = halves[0].inputs[0]
         if set(graph[whole]) == set(halves) and 2 * halves[0].numel <= whole.numel:

@@ -111,8 +111,9 @@ def storage_of(node: Node, buffers: Mapping[Node, Buffer]) -> tuple[Node, tuple[
     """The node in memory that `node` is a view of, and the views in between."""
     views: tuple[View, ...] = ()
     while node not in buffers:
-        assert isinstance(node.op, View)
-        node, views = node.inputs[0], (node.op, *views)
+        view = node.op
+        assert isinstance(view, View)
+        node, views = node.inputs[0], (view, *views)
     return node, views
 
 

@@ -41,7 +41,7 @@ class ScheduledFusion:
 def schedule_fusion(
     fusion: Fusion, arguments: Mapping[Node, Buffer], target: Target, pins: Pins, tf32: bool
 ) -> ScheduledFusion:
-    """A pure function of its arguments. `arguments` has a buffer for each tensor input, and `tf32` is torch's setting."""
+    """A pure function of its arguments. `arguments` has each tensor input's buffer; `tf32` is torch's setting."""
     *_, (_, fusion) = run_passes(fusion)
     segmentation = split(fusion, arguments, lambda matmul: refuse_matmul(matmul.inputs[0].dtype, target, tf32) is None)
     steps: list[Step] = []

@@ -3,8 +3,12 @@ import tempfile
 
 import pytest
 import torch
+from hypothesis import settings
 
 import fuser
+
+settings.register_profile("fuser", deadline=None, derandomize=True, database=None)
+settings.load_profile("fuser")
 
 
 def pytest_configure(config):

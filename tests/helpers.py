@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 import torch
+from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fuser
@@ -10,6 +11,16 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 
 H100 = fuser.schedulers.TARGETS["h100"]
 TINY_H100 = dataclasses.replace(H100, name="h100 with 4 SMs", sms=4)
+
+
+layouts = st.sampled_from(["TT", "TN", "NT", "NN"])
+
+
+def sizes(largest):
+    """Sizes of every magnitude, mostly multiples of 8."""
+    return st.builds(
+        lambda power, unit: max(1, round(largest**power) // unit * unit), st.floats(0, 1), st.sampled_from([8, 8, 1])
+    )
 
 
 def meta(*shape, dtype=torch.float16):

@@ -74,12 +74,14 @@ def _double_buffered_mainloop(
     ring.wait()
     fragments = k.let("fragments", read(0))
     with k.loop("k_tile", v.u32(0), k_tiles) as k_tile:
+        # Shared memory is accessed in program order, so the first read goes ahead of the slower copies.
+        upcoming = k.let("upcoming", read(depths[1]) if len(depths) > 1 else fragments)
         ring.refill(k_tile)
-        for depth in (*depths[1:], 0):
+        for number, depth in enumerate((*depths[1:], 0)):
             if not depth:
                 ring.advance()
                 ring.wait()
-            with k.scope():
-                upcoming = k.let("upcoming", read(depth))
-                multiply(fragments)
-                k.assign(fragments, upcoming)
+            if number or not depth:
+                k.assign(upcoming, read(depth))
+            multiply(fragments)
+            k.assign(fragments, upcoming)

@@ -82,7 +82,7 @@ class Epilogue:
         return self._k.constant(f"SLICE_{part.width}", call(self._k.imported("fragment"), WARP_ROWS, part.width))
 
     def _region(self, access: Access, part: Slice) -> Region:
-        """A fragment gives a lane 4 bytes of a 16-bit row. Moving 16 at a time, and trading them, fills whole sectors."""
+        """A fragment gives a lane 4 bytes of a 16-bit row. Moving 16 and trading them fills whole sectors."""
         if access.vector == 8 and access.dtype.itemsize == 2 and access.varies_by_row and part.width % 32 == 0:
             wide = self._k.constant(
                 f"WIDE_{part.width}", call(self._k.imported("fragment"), WARP_ROWS, part.width, run=8)

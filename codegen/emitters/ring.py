@@ -28,7 +28,7 @@ class Ring:
 
 
 class CopyRing(Ring):
-    """All threads copy each stage as one group, `stages - 1` ahead of the one that they read. Copies past K are zeros."""
+    """All threads copy each stage as one group, `stages - 1` ahead of the one they read. Past K they copy zeros."""
 
     def __init__(self, k: Builder, footprint: Footprint, smem: Value, copy: Callable[[Value, Value], None]) -> None:
         super().__init__(k, footprint, smem)

@@ -54,7 +54,7 @@ class Benchmark:
 
 
 def benchmark(function: Callable[..., Any] | Fusion, /, *args: Any, **kwargs: Any) -> Benchmark:
-    """Time a call of a function, jitted or not, as fused kernels and as eager PyTorch. The arguments keep their values."""
+    """Time a function, jitted or not, as fused kernels and as eager PyTorch. The arguments keep their values."""
     jitted = function if isinstance(function, Jitted) else Jitted(function)
     plan, source = jitted.plan(*args, **kwargs), jitted.source
     values: list[Any] = []

@@ -107,7 +107,7 @@ def tuned(kernel: Kernel, device: torch.device) -> Kernel:
     if rank is None and torch.cuda.is_current_stream_capturing():
         return kernel
     if rank is None:
-        result = sweep(kernel, device=device)
+        result = sweep(kernel, TUNED_CANDIDATES, device=device)
         cache.save("winner", step.ranking_key, rank := result.trials.index(result.best))
     return Kernel(step.choosing(rank), kernel.target)
 

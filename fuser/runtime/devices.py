@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -26,7 +27,7 @@ def simulate(target: str | Target = "h100") -> Iterator[None]:
 @functools.cache
 def target_of(device: torch.device) -> Target:
     """A GPU's own sizes. Its rates come from the known target that is most like it."""
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     capability, sms = (gpu.major, gpu.minor), gpu.multi_processor_count
     for name, known in TARGETS.items():
         if name in gpu.name.lower().replace("-", " ").split() and (known.capability, known.sms) == (capability, sms):

@@ -78,5 +78,5 @@ class Program:
             for other, (start, stop) in extents.items():
                 if other != written and max(start, extents[written][0]) < min(stop, extents[written][1]):
                     raise ArgumentError(
-                        f"{self._name(written)} is updated in place, so it must not overlap {self._name(other)} in memory"
+                        f"{self._name(written)} is updated in place, so it must not overlap {self._name(other)}"
                     )

@@ -24,18 +24,6 @@ def _sizes(args: Sequence[Any], named: Sequence[int] | None = None) -> tuple[int
     return tuple(map(operator.index, sizes))
 
 
-views("reshape view")(lambda input, *args, shape=None, size=None: build.reshape(input, _sizes(args, shape or size)))
-views("reshape_as view_as")(lambda input, other: build.reshape(input, other.shape))
-views("expand broadcast_to")(lambda input, *args, size=None: build.expand(input, _sizes(args, size)))
-views("expand_as")(lambda input, other: build.expand(input, other.shape))
-views("permute")(lambda input, *args, dims=None: build.permute(input, _sizes(args, dims)))
-views("T t H")(lambda input: build.permute(input, reversed(range(input.ndim))))
-views("mT mH")(lambda input: transpose(input, -2, -1))
-views("detach data")(lambda input: build.detach(input))
-views("contiguous")(lambda input: build.copy(input, contiguous=True))
-views("unbind")(lambda input, dim=0: tuple(select(input, dim, i) for i in range(input.shape[find_axis(dim, input)])))
-
-
 @views("transpose swapaxes swapdims")
 def transpose(input: Node, dim0: int, dim1: int) -> Node:
     order, (i, j) = list(range(input.ndim)), (find_axis(dim, input) for dim in (dim0, dim1))
@@ -89,6 +77,18 @@ def narrow(input: Node, dim: int, start: int, length: int) -> Node:
 @views("select")
 def select(input: Node, dim: int, index: int) -> Node:
     return squeeze(narrow(input, dim, index, 1), dim)
+
+
+views("reshape view")(lambda input, *args, shape=None, size=None: build.reshape(input, _sizes(args, shape or size)))
+views("reshape_as view_as")(lambda input, other: build.reshape(input, other.shape))
+views("expand broadcast_to")(lambda input, *args, size=None: build.expand(input, _sizes(args, size)))
+views("expand_as")(lambda input, other: build.expand(input, other.shape))
+views("permute")(lambda input, *args, dims=None: build.permute(input, _sizes(args, dims)))
+views("T t H")(lambda input: build.permute(input, reversed(range(input.ndim))))
+views("mT mH")(lambda input: transpose(input, -2, -1))
+views("detach data")(lambda input: build.detach(input))
+views("contiguous")(lambda input: build.copy(input, contiguous=True))
+views("unbind")(lambda input, dim=0: tuple(select(input, dim, i) for i in range(input.shape[find_axis(dim, input)])))
 
 
 @views("split split_with_sizes")
@@ -178,7 +178,7 @@ for _name, _value in {"zeros": 0.0, "ones": 1.0, "empty": 0.0}.items():
 
 @lowers("tensor scalar_tensor")
 def tensor(data: Any, **options: Any) -> Node:
-    if not isinstance(data, bool | int | float | Node) or getattr(data, "ndim", 0):
+    if not isinstance(data, bool | int | float | Node) or (isinstance(data, Node) and data.ndim):
         raise TraceError("torch.tensor is only supported for one number; pass other tensors as arguments")
     return full((), data, **options)
 

@@ -20,6 +20,8 @@ products = partial(lowers, autocast="lower")
 
 def contract(a: Node, a_axes: Labels, b: Node, b_axes: Labels, kept: Labels, dtype: torch.dtype | None = None) -> Node:
     """Multiply along axes of the same label, and sum over those that are not kept."""
+    if (a.ndim, b.ndim) != (len(a_axes), len(b_axes)):
+        raise IRError(f"this product needs operands of {len(a_axes)} and {len(b_axes)} axes, but got {a} and {b}")
     every = list(dict.fromkeys([*kept, *a_axes, *b_axes]))
 
     def aligned(x: Node, axes: Labels) -> Node:
@@ -88,7 +90,7 @@ for _name, _ranks in {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}.
     products(_name)(partial(_of_ranks, _name, _ranks))
 for _name, _ranks in {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}.items():
     products(_name)(partial(_add_product, _name, _ranks))
-lowers("outer")(lambda input, vec2: einsum("i,j->ij", input, vec2))
+lowers("outer")(lambda input, vec2: contract(input, "i", vec2, "j", "ij"))
 
 
 @products("linear")

@@ -71,7 +71,7 @@ class SymbolicFloat(Symbolic):
 
     @staticmethod
     def of(formula: Formula, title: str) -> SymbolicFloat:
-        number = torch.Tensor._make_wrapper_subclass(SymbolicFloat, (), dtype=torch.float64, device="cpu")
+        number = torch.Tensor._make_wrapper_subclass(SymbolicFloat, (), dtype=torch.float64)
         number.formula, number.title = formula, title
         return number
 

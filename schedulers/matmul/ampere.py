@@ -1,4 +1,4 @@
-"""Schedules for `mma.sync`: which are worth listing, the rules that they obey, and their shared memory and registers."""
+"""Schedules for `mma.sync`: which are worth listing, the rules that they obey, and the resources that they take."""
 
 import itertools
 from collections.abc import Iterator

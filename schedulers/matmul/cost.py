@@ -121,7 +121,7 @@ class CostModel:
     def _step_costs(
         self, work: Work, rates: Rates, filled: Sequence[Array], busy_sms: Array, exposure: Array
     ) -> list[Array]:
-        """What one stage costs of each resource in `BOUNDS`. `filled` is the share of each tile axis that is in bounds."""
+        """What one stage costs of each resource in `BOUNDS`. `filled` is the tiles' share in bounds, by axis."""
         size = self._demands.dtype.itemsize
         peak = self._m * self._n * self._k * size / self._target.flops_per_clock
         multiply = peak * (rates.multiply_sync if self._target.is_hopper and not self._uses_wgmma else rates.multiply)
@@ -131,14 +131,16 @@ class CostModel:
         height = 64 if self._uses_wgmma else self._warp_m
         shared = self._m * self._n / (height * self._warp_n) * (height + self._warp_n) * self._k * size
         straddles = np.array([rates.straddle_16, rates.straddle_32, rates.straddle_64, 1])
-        received, served = [], []
+        served = []
         sides = zip((self._a_bytes, self._b_bytes), (self._m, self._columns), (self._across, self._down), strict=True)
         for side, (tile_bytes, extent, sharers) in enumerate(sides):
             step = 128 if self._demands.k_major[side] else (extent * size).astype(np.int64)
             straddle = straddles[np.log2(np.gcd(step, work.operands[side].alignment) // 16).astype(np.intp)]
-            received.append(tile_bytes)
             served.append(tile_bytes * filled[side] * straddle / sharers)
-        l2 = _overlap([rates.fetch_byte * sum(received), rates.l2_byte * busy_sms * sum(served)], rates.sharpness)
+        l2 = _overlap(
+            [rates.fetch_byte * (self._a_bytes + self._b_bytes), rates.l2_byte * busy_sms * sum(served)],
+            rates.sharpness,
+        )
         return [multiply, rates.shared_byte * shared, l2, rates.latency * exposure / (self._stages - 1)]
 
 

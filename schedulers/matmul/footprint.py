@@ -80,7 +80,7 @@ class OperandTile:
 
 @dataclass(frozen=True)
 class Part:
-    """The share of a stage that comes from one tensor: `extent` along M or N of an operand tile, from `offset` bytes."""
+    """What one tensor puts in a stage: `extent` along M or N of an operand tile, from `offset` bytes."""
 
     side: int
     """0 for A and 1 for B."""
@@ -99,7 +99,7 @@ class Part:
 
 
 class Slice(NamedTuple):
-    """The part of a consumer's tile that the epilogue finishes at a time: one instruction's rows, by `width` columns."""
+    """What the epilogue finishes at a time of a consumer's tile: one instruction's rows, by `width` columns."""
 
     row: int
     column: int
@@ -212,7 +212,7 @@ class Footprint(ABC):
 
     @cached_property
     def slice_width(self) -> int:
-        """The columns that the epilogue finishes at a time: one swizzled line of all staged results, but at least 16."""
+        """The columns that the epilogue finishes at a time: a swizzled line of all staged results, or 16."""
         return max(16, SWIZZLE_BYTES // next_power_of_two(max(2, sum(x.dtype.itemsize for x in self.staged))))
 
     @cached_property

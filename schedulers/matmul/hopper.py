@@ -1,4 +1,4 @@
-"""Schedules for `wgmma`: which are worth listing, the rules that they obey, and their shared memory and registers."""
+"""Schedules for `wgmma`: which are worth listing, the rules that they obey, and the resources that they take."""
 
 import itertools
 from collections.abc import Iterator
@@ -90,7 +90,8 @@ class HopperFootprint(Footprint):
         cta, warp, instruction = s.cta_tile, s.warp_tile, s.instruction_tile
         depth = 32 // self.demands.dtype.itemsize
         yield (instruction[0] != 64 or instruction[1] % 8 > 0 or instruction[1] > 256 or instruction[2] != depth) and (
-            f"wgmma computes 64 x N x {depth} with N a multiple of 8 up to 256, and mma.sync 16 x 16 x 16, not {instruction}"
+            f"wgmma computes 64 x N x {depth} with N a multiple of 8 up to 256, "
+            f"and mma.sync 16 x 16 x 16, not {instruction}"
         )
         yield not self.target.is_hopper and f"wgmma needs sm_90a, but the target is {self.target.arch}"
         yield (not s.async_loads or s.double_buffer_reads) and (
@@ -126,12 +127,14 @@ class HopperFootprint(Footprint):
                 and own < part.extent
                 and own % part.tile.panel_width > 0
                 and (
-                    f"consumers can only divide an operand that is not K-major at multiples of {part.tile.panel_width}, not {own}"
+                    f"consumers can only divide an operand that is not K-major "
+                    f"at multiples of {part.tile.panel_width}, not {own}"
                 )
             )
         yield self.free_registers < 0 and (
             f"warp tile {warp} needs {self.accumulator_registers + SPARE_REGISTERS} registers a thread, "
-            f"{self.accumulator_registers} of them for sums, but each of {s.consumers} consumers can have {self._registers}"
+            f"{self.accumulator_registers} of them for sums, "
+            f"but each of {s.consumers} consumers can have {self._registers}"
         )
         needed = instruction[1] // 2 + INSTRUCTION_REGISTERS
         yield needed > self._launch_registers and (

@@ -88,9 +88,10 @@ class ScheduledMatmul:
         problem, footprint, target = self.problem, self.design.footprint, self._target
         (m, n, k), schedule, products = problem.mnk, footprint.schedule, footprint.demands.products
         operands = "tf32" if footprint.demands.dtype == torch.float32 else dtype_name(footprint.demands.dtype)
+        width = f"{products} x {n}" if products > 1 else n
         place = "the best" if self._timed_rank is None else f"the fastest when timed, and number {self._timed_rank + 1}"
         return (
-            f"{operands} {problem.layout}, batch {problem.batch}, M {m}, N {f'{products} x ' * (products > 1)}{n}, K {k}",
+            f"{operands} {problem.layout}, batch {problem.batch}, M {m}, N {width}, K {k}",
             *problem.notes,
             f"{place} of {len(self._ranking)} legal schedules for M up to {bucket(m)}: "
             f"about {self.best.microseconds:.1f} us, bound by {self.best.bound}",

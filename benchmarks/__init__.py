@@ -1,0 +1,1 @@
+"""fuser beside its peers, on a GPU: `python -m benchmarks [family ...]`."""

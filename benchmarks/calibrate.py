@@ -1,0 +1,123 @@
+"""Calibrates the matmul cost model: `measure` sweeps random problems on a GPU, and `fit` fits `Rates` to that."""
+
+import argparse
+import dataclasses
+import json
+import random
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from tqdm import tqdm
+
+import fuser
+from benchmarks.harness import matmul, operands
+from benchmarks.matmuls import SWEEP, draw_case
+from fuser.schedulers.matmul import ScheduledMatmul
+from fuser.schedulers.matmul.cost import RATES, CostModel, Rates, Work
+
+EPILOGUES: dict[str, Any] = {
+    "none": matmul,
+    "gelu": lambda a, b, bias: F.gelu(a @ b + bias),
+    "residual": lambda a, b, residual: a @ b + residual,
+}
+
+Case = tuple[str, str, int, int, int]
+"""An epilogue, a layout, M, N and K."""
+
+
+def kernel_of(case: Case, schedule: fuser.MatmulSchedule | None = None) -> fuser.Kernel:
+    epilogue, layout, m, n, k = case
+    shapes = {"gelu": [[n]], "residual": [[m, n]]}.get(epilogue, [])
+    extras = [torch.empty(shape, dtype=torch.float16, device="meta") for shape in shapes]
+    args = *operands(layout, m, n, k, device="meta"), *extras
+    return fuser.jit(EPILOGUES[epilogue], schedule=schedule).plan(*args).kernels[-1]
+
+
+def experiments(count: int, seed: int) -> Iterator[tuple[Case, list[fuser.MatmulSchedule]]]:
+    """Problems, each with the model's favourites and with some long shots, which show where it is too gloomy."""
+    generator = random.Random(seed)
+    for index in range(count):
+        layout, m, n, k = generator.choice(SWEEP) if index % 16 == 0 else draw_case(generator)
+        if index % 4 == 1:  # Models' layers mostly have rows of whole cache lines.
+            layout, n, k = "TN", n // 128 * 128, k // 128 * 128
+        case = generator.choice(["gelu", "residual"]) if index % 8 == 1 else "none", layout, m, n, k
+        ranked = [candidate.schedule for candidate in kernel_of(case).candidates]
+        yield case, ranked[:20] + generator.sample(ranked[20:120], 16)
+
+
+def measure(count: int, seed: int) -> list[dict[str, Any]]:
+    records = []
+    for case, schedules in tqdm(experiments(count, seed), "Sweeping", count):
+        trials = fuser.sweep(kernel_of(case), schedules, rounds=7).trials
+        records.append({"case": case, "times": [(trial.schedule.pinned(), trial.microseconds) for trial in trials]})
+    return records
+
+
+class Sample(NamedTuple):
+    """One problem's timed schedules, grouped by the model that prices them."""
+
+    models: list[tuple[CostModel, Work]]
+    microseconds: np.ndarray
+
+    @classmethod
+    def of(cls, record: dict[str, Any]) -> "Sample":
+        kernel, models, times = kernel_of(tuple(record["case"])), [], []
+        assert isinstance(kernel.step, ScheduledMatmul)
+        timed = {fuser.MatmulSchedule(**fields | {"band": None}): time for fields, time in record["times"]}
+        for way in kernel.step.orientations:
+            if footprints := [footprint for footprint in way.model.footprints if footprint.schedule in timed]:
+                models.append((CostModel(footprints), way.work))
+                times += [timed[footprint.schedule] for footprint in footprints]
+        return cls(models, np.array(times))
+
+    def estimates(self, rates: Rates) -> np.ndarray:
+        return np.concatenate([model.estimate(work, rates)[0] for model, work in self.models])
+
+    def regret(self, rates: Rates) -> float:
+        """The time of the model's choice over that of the fastest schedule."""
+        return self.microseconds[np.argmin(self.estimates(rates))] / self.microseconds.min()
+
+
+def fit(samples: Sequence[Sample]) -> Rates:
+    """Least squares on logarithms. Errors within a problem count most, and most of all near its fastest schedule."""
+    from scipy.optimize import least_squares
+
+    start = np.log(dataclasses.astuple(RATES))
+
+    def residuals(logarithms: np.ndarray) -> np.ndarray:
+        rates, parts = Rates(*np.exp(logarithms)), [0.02 * (logarithms - start)]
+        for sample in samples:
+            errors = np.log(sample.estimates(rates) / sample.microseconds)
+            weights = (sample.microseconds.min() / sample.microseconds) ** 3
+            offset = np.average(errors, weights=weights)
+            parts.append(weights * (errors - 0.7 * offset))
+        return np.concatenate(parts)
+
+    solution = least_squares(residuals, start, loss="soft_l1", f_scale=0.03, max_nfev=40)
+    return Rates(*(float(f"{value:.3g}") for value in np.exp(solution.x)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.calibrate", description=__doc__)
+    parser.add_argument("action", choices=["measure", "fit"])
+    parser.add_argument("files", type=Path, nargs="+", help="where measure writes its times, or fit reads them")
+    parser.add_argument("--problems", type=int, default=128)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    if options.action == "measure":
+        options.files[0].write_text(json.dumps(measure(options.problems, options.seed)))
+        return
+    samples = [Sample.of(record) for path in options.files for record in json.loads(path.read_text())]
+    for name, rates in {"present": RATES, "fitted": fit(samples)}.items():
+        regrets = [sample.regret(rates) for sample in samples]
+        print(f"{name}: {statistics.geometric_mean(regrets):.3f}x the best time, and {max(regrets):.2f}x at worst")
+        print(rates)
+
+
+if __name__ == "__main__":
+    main()

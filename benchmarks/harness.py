@@ -1,0 +1,106 @@
+"""What the families share: checking, timing, and the shape of their reports."""
+
+import functools
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tabulate import tabulate
+
+import fuser
+from fuser.benchmarking.timing import race
+
+Row = dict[str, Any]
+
+TOLERANCES = {torch.float16: 1e-3, torch.bfloat16: 8e-3, torch.float32: 1e-3}
+"""The relative error allowed against float64: a few roundings of the operands' or the result's dtype."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A target, and what was measured for it."""
+
+    name: str
+    measured: float
+    limit: float
+    at_most: bool = False
+
+    @property
+    def met(self) -> bool:
+        return self.measured <= self.limit if self.at_most else self.measured >= self.limit
+
+
+@dataclass(frozen=True)
+class Report:
+    rows: list[Row]
+    goals: list[Goal]
+
+    def __str__(self) -> str:
+        goals = [
+            (
+                goal.name,
+                goal.measured,
+                f"{'at most' if goal.at_most else 'at least'} {goal.limit:g}",
+                "met" if goal.met else "MISSED",
+            )
+            for goal in self.goals
+        ]
+        tables = (
+            tabulate(self.rows, "keys", "github", ".2f"),
+            tabulate(goals, ("goal", "measured", "target", ""), "github", ".3f"),
+        )
+        return "\n\n".join(tables[: 1 + bool(goals)])
+
+
+def matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a @ b
+
+
+def operands(
+    layout: str, m: int, n: int, k: int, dtype: torch.dtype = torch.float16, device: str = "cuda"
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Random A [m, k] and B [k, n], stored as nvFuser's name for the layout says."""
+
+    def matrix(rows: int, columns: int, order: str) -> torch.Tensor:
+        stored = torch.randn((rows, columns) if order == "T" else (columns, rows), dtype=dtype, device=device)
+        return stored if order == "T" else stored.T
+
+    return matrix(m, k, layout[0]), matrix(k, n, layout[1])
+
+
+def compare(
+    reference: Callable[..., torch.Tensor],
+    args: Sequence[torch.Tensor],
+    contenders: Mapping[str, Callable[..., torch.Tensor]],
+) -> dict[str, float]:
+    """Check each contender against the reference in float64, then time them in turn. Gives microseconds."""
+    expected = reference(*(x.double() for x in args))
+    for name, contender in contenders.items():
+        error = ((contender(*args) - expected).norm() / expected.norm()).item()
+        if not error < TOLERANCES[args[0].dtype]:
+            raise AssertionError(
+                f"{name} is wrong on {[list(x.shape) for x in args]}: its relative error is {error:.2g}"
+            )
+    del expected
+    seconds = race({name: functools.partial(contender, *args) for name, contender in contenders.items()})
+    return {name: time * 1e6 for name, time in seconds.items()}
+
+
+def beside_cublas(layout: str, m: int, n: int, k: int, dtype: torch.dtype = torch.float16, /, **others: Any) -> Row:
+    """A plain matmul's row. `others` are further contenders."""
+    times = compare(matmul, operands(layout, m, n, k, dtype), {"torch": torch.mm, "fuser": _JITTED, **others})
+    row: Row = {"layout": layout, "M": m, "N": n, "K": k, **{f"{name} us": time for name, time in times.items()}}
+    return row | {"T/s": 2e-6 * m * n * k / times["fuser"], "ratio": times["torch"] / times["fuser"]}
+
+
+def geometric_mean(rows: Iterable[Row], column: str = "ratio") -> float:
+    return statistics.geometric_mean(row[column] for row in rows)
+
+
+def least(rows: Iterable[Row], column: str = "ratio") -> float:
+    return min(row[column] for row in rows)
+
+
+_JITTED = fuser.jit(matmul)
