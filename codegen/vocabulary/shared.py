@@ -1,17 +1,18 @@
 """Tiles in shared memory: swizzled store buffers, asynchronous copies by threads, and sums passed between blocks."""
 
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
 
-from fuser.codegen.formats import F32, I32, U32, Format
+from fuser.codegen.formats import F32, I32, Format
 from fuser.codegen.vocabulary.convert import convert
 from fuser.codegen.vocabulary.functions import maximum, minimum, where
 from fuser.codegen.vocabulary.layout import Layout
 from fuser.codegen.vocabulary.memory import Matrix, Pair, accesses, load, tile_of, words_of
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index, thread_index
-from fuser.codegen.vocabulary.tile import WORD, Tile, ptx
+from fuser.codegen.vocabulary.tile import WORD, Tile, llvm, ptx
 from fuser.schedulers.matmul.footprint import Part
 from fuser.schedulers.matmul.hopper import store_swizzle
 
@@ -123,14 +124,10 @@ def post_sums(address: Tile, sums: Tile) -> None:
 @primitive
 def gather_sums(address: Tile, layout: Layout, blocks: int) -> Tile:
     """Add up what the same lane of each block in the cluster has posted, in the order of their ranks."""
-    total = None
-    for rank in range(blocks):
-        remote = Tile.from_ptx(
-            "mapa.shared::cluster.u32 {out}, {0}, {1};", address + lane_index() * 16, rank, format=U32
-        )
-        text = "ld.shared::cluster.v4.f32 {{{out}}}, [{0}+{1}];"
-        groups = [ptx(text, remote, 128 * i, returns=[ir.FloatType()] * 4) for i in range(0, len(layout.positions), 4)]
-        part = Tile(F32, layout, [value for group in groups for value in group])
-        total = part if total is None else total + part
-    assert total is not None
-    return total
+    own = address + lane_index() * 16
+    remotes = [Tile.from_ptx("mapa.shared::cluster.u32 {out}, {0}, {1};", own, rank) for rank in range(blocks)]
+    text, totals = "ld.shared::cluster.v4.f32 {{{out}}}, [{0}+{1}];", []
+    for i in range(0, len(layout.positions), 4):
+        parts = [ptx(text, remote, 128 * i, returns=[ir.FloatType()] * 4) for remote in remotes]
+        totals += [reduce(llvm().fadd, terms) for terms in zip(*parts, strict=True)]
+    return Tile(F32, layout, totals)
