@@ -19,6 +19,7 @@ from benchmarks.harness import matmul, operands
 from benchmarks.matmuls import SWEEP, draw_case
 from fuser.schedulers.matmul import ScheduledMatmul
 from fuser.schedulers.matmul.cost import RATES, CostModel, Rates, Work
+from fuser.schedulers.matmul.hopper import HopperFootprint
 
 EPILOGUES: dict[str, Any] = {
     "none": matmul,
@@ -66,13 +67,17 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, record: dict[str, Any]) -> "Sample":
-        kernel, models, times = kernel_of(tuple(record["case"])), [], []
+        kernel, times = kernel_of(tuple(record["case"])), []
+        models: list[tuple[CostModel, Work]] = []
         assert isinstance(kernel.step, ScheduledMatmul)
-        timed = {fuser.MatmulSchedule(**fields | {"band": None}): time for fields, time in record["times"]}
         for way in kernel.step.orientations:
-            if footprints := [footprint for footprint in way.model.footprints if footprint.schedule in timed]:
-                models.append((CostModel(footprints), way.work))
-                times += [timed[footprint.schedule] for footprint in footprints]
+            options = []
+            for fields, time in record["times"]:
+                footprint = HopperFootprint(fuser.MatmulSchedule(**fields), way.model.demands, kernel.target)
+                if footprint.schedule.swap == way.model.demands.swapped:
+                    options.append((footprint, footprint.clusterings(footprint.schedule)))
+                    times.append(time)
+            models += [(CostModel(options), way.work)] if options else []
         return cls(models, np.array(times))
 
     def estimates(self, rates: Rates) -> np.ndarray:

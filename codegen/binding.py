@@ -15,7 +15,7 @@ from fuser.schedulers.choice import ceil_div
 from fuser.schedulers.matmul import ScheduledMatmul
 from fuser.schedulers.matmul.footprint import WARP_ROWS
 from fuser.schedulers.matmul.hopper import HopperFootprint, store_swizzle
-from fuser.schedulers.matmul.problem import batch_step
+from fuser.schedulers.matmul.problem import as_stored, batch_step
 from fuser.schedulers.pointwise import ScheduledPointwise
 from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window
 
@@ -93,14 +93,14 @@ def bind_matmul(scheduled: ScheduledMatmul) -> Launch:
 def _tensor_maps(scheduled: ScheduledMatmul, footprint: HopperFootprint) -> dict[str, Argument]:
     arguments: dict[str, Argument] = {}
     for (name, window), part in zip(scheduled.operand_lines.items(), footprint.parts, strict=True):
-        box = part.tile.panel_width, part.shape.lines // footprint.schedule.cluster[1 - part.side]
+        box = part.tile.panel_width, footprint.share(part)
         is_tf32 = OPERAND_FORMATS[window.buffer.dtype] == TF32
         arguments |= {f"{name}_map": _mapped(window, box, part.tile.swizzle, is_tf32)} | _batch_steps(name, window)
     for access in footprint.mapped:
-        window = scheduled.segment.writes[access.name]
+        window = as_stored(scheduled.segment.writes[access.name])
         for width in sorted({part.width for part in footprint.slices}):
-            swizzle = store_swizzle(width * window.element_bytes)
-            arguments[f"{access.name}_map{width}"] = _mapped(window, (width, WARP_ROWS), swizzle)
+            box = (width, WARP_ROWS) if access.column_stride == 1 else (WARP_ROWS, width)
+            arguments[f"{access.name}_map{width}"] = _mapped(window, box, store_swizzle(box[0] * window.element_bytes))
         arguments |= _batch_steps(access.name, window)
     return arguments
 

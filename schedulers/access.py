@@ -26,7 +26,7 @@ class Access:
     """How many neighbouring columns one aligned instruction can move."""
     is_counter: bool = False
     vector_down: int = 1
-    """For a tensor that is read transposed: how many neighbouring rows one aligned instruction can move."""
+    """For a tensor that lies transposed: how many neighbouring rows one aligned instruction can move."""
 
     @classmethod
     def of(cls, name: str, window: Window, is_write: bool) -> Access:
@@ -44,7 +44,7 @@ class Access:
             any(batch),
             vector(-1),
             window.buffer is COUNTER,
-            vector(-2) if column_stride > 1 and not is_write and window.buffer is not COUNTER else 1,
+            vector(-2) if column_stride > 1 and window.buffer is not COUNTER else 1,
         )
 
     @property

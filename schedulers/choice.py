@@ -50,6 +50,8 @@ class Refusal:
     """A scheduler's answer when it cannot do something: the rule, with its numbers."""
 
     reason: str
+    rules_passed: int = 0
+    """Of several refusals, the one that got furthest explains the most."""
 
 
 S = TypeVar("S", bound=Schedule, covariant=True)

@@ -143,7 +143,7 @@ def test_cards_newer_than_hopper_use_mma_sync():
         ({"cta_tile": (100, 128, 64)}, "h100", "multiple of 64 rows"),
         ({"cta_tile": (128, 128, 48)}, "h100", "K must be one of .* not 48"),
         ({"stages": 1}, "h100", "at least 2 stages, not 1"),
-        ({"cluster": (4, 1)}, "h100", r"1 or 2 blocks each way, not \(4, 1\)"),
+        ({"cluster": (4, 4)}, "h100", r"at most 8 blocks, not \(4, 4\)"),
         ({"cluster": (2, 1)}, "a100", "belong to wgmma kernels"),
         ({"split_k": 9}, "h100", "at most 8 ways, not 9"),
         ({"split_k": 2, "ping_pong": True}, "h100", "neither ping-pong nor multicast"),

@@ -148,7 +148,8 @@ class HopperEpilogue(Epilogue):
         offset, places = number % footprint.buffers * footprint.buffer_bytes, {}
         for access in footprint.staged:
             places[access] = self._buffers + offset
-            v.stage_tile(places[access], self._layout(part), results[access])
+            stage = v.stage_tile if access.column_stride == 1 else v.stage_transposed
+            stage(places[access], self._layout(part), results[access])
             offset += WARP_ROWS * footprint.slice_width * access.dtype.itemsize
         v.publish_to_tma()
         top, left = self._top + part.row, self._left + part.column
@@ -156,7 +157,8 @@ class HopperEpilogue(Epilogue):
             with self._k.when(v.elect_one()):
                 for access in footprint.mapped:
                     matrix = [batch_offset(self._p, access.name, self._batch)] if access.batched else []
-                    v.tma_store(self._p[f"{access.name}_map{part.width}"], (left, top, *matrix), places[access])
+                    corner = (left, top) if access.column_stride == 1 else (top, left)
+                    v.tma_store(self._p[f"{access.name}_map{part.width}"], (*corner, *matrix), places[access])
                 v.commit_stores()
         for access in (x for x in footprint.staged if x not in footprint.mapped):
             shape = (1, 32), 1, (WARP_ROWS, ceil_div(part.width, 32))

@@ -87,11 +87,12 @@ class _Block:
         own_step, sharer_step = (cluster[0], 1) if side else (1, cluster[0])
         mask = sum(1 << i * sharer_step for i in range(sharers))
         receivers = [v.u32(mask) << self.place[side] * own_step] if sharers > 1 else []
-        lines = part.shape.lines // sharers
+        lines = self.footprint.share(part)
+        first = share * lines if lines * sharers == part.lines else v.minimum(share * lines, part.lines - lines)
         line, along = corner[:2] if tile.k_major else corner[1::-1]
         for panel in range(part.panels):
-            to = slot + (part.offset + panel * tile.panel_bytes) + share * (lines * tile.swizzle)
-            at = along + panel * tile.panel_width, line + share * lines, *corner[2:]
+            to = slot + (part.offset + panel * tile.panel_bytes) + first * tile.swizzle
+            at = along + panel * tile.panel_width, line + first, *corner[2:]
             v.tma_load(to, tensor_map, at, landed, *receivers)
 
     def consume(self) -> None:

@@ -55,7 +55,10 @@ class BarrierRing(Ring):
 
     def __init__(self, k: Builder, footprint: HopperFootprint, smem: Value) -> None:
         super().__init__(k, footprint, smem)
-        self._bytes = sum(tile.bytes for tile in footprint.operands)
+        self._bytes = sum(
+            footprint.share(part) * self._schedule.cluster[1 - part.side] * part.panels * part.tile.swizzle
+            for part in footprint.parts
+        )
         self._full = k.let("full", smem + footprint.barriers_offset)
         self._empty = k.let("empty", self._full + BARRIER_BYTES * footprint.schedule.stages)
 

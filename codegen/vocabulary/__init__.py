@@ -43,6 +43,7 @@ from fuser.codegen.vocabulary.shared import (
     gather_sums,
     post_sums,
     stage_tile,
+    stage_transposed,
     unstage_rows,
 )
 from fuser.codegen.vocabulary.staging import primitive

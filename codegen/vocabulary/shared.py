@@ -1,5 +1,6 @@
 """Tiles in shared memory: swizzled store buffers, asynchronous copies by threads, and sums passed between blocks."""
 
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -36,15 +37,29 @@ def stage_tile(buffer: Tile, layout: Layout, tile: Tile) -> None:
     line, lane, words = 8 * groups * size, lane_index(), words_of(tile, layout)
     if size == 2:
         own = lane % 16 * line + lane // 16 * 16
-        for first in range(0, groups, 2):
-            matrices = [words[half * groups + g] for g in range(first, min(first + 2, groups)) for half in (0, 1)]
-            text = f"stmatrix.sync.aligned.m8n8.x{len(matrices)}.shared.b16"
-            ptx(text + " [{0}], {{{1}}};", _in_box(buffer, line, own, 16 * first), matrices)
+        _store_matrices(words, "", lambda group: _in_box(buffer, line, own, 16 * group))
     else:
         own = lane // 4 * line + lane % 4 * 8
         for i, (row, column) in list(enumerate(layout.positions))[::2]:
             address = _in_box(buffer, line, own, row * line + column * size)
             ptx("st.shared.v2.b32 [{0}], {{{1}}};", address, words[i : i + 2])
+
+
+@primitive
+def stage_transposed(buffer: Tile, layout: Layout, tile: Tile) -> None:
+    """As `stage_tile`, for a 16-bit box with one line of 32 bytes for each of the fragment's columns."""
+    lane = lane_index()
+    own = (lane // 16 * 8 + lane % 8) * 32 + lane // 8 % 2 * 16
+    _store_matrices(words_of(tile, layout), ".trans", lambda group: buffer + swizzled(own, 32) + 8 * 32 * group)
+
+
+def _store_matrices(words: Sequence[ir.Value], modifier: str, address: Callable[[int], Tile]) -> None:
+    """Store both halves of two groups of 8 columns at a time. Each 8 lanes give the addresses of one matrix."""
+    groups = len(words) // 2
+    for first in range(0, groups, 2):
+        matrices = [words[half * groups + g] for g in range(first, min(first + 2, groups)) for half in (0, 1)]
+        text = f"stmatrix.sync.aligned.m8n8.x{len(matrices)}{modifier}.shared.b16"
+        ptx(text + " [{0}], {{{1}}};", address(first), matrices)
 
 
 @primitive
@@ -92,7 +107,7 @@ def _chunks(slot: Tile, part: Part, at: Pair, threads: int) -> tuple[Layout, Pai
     """A thread's 16-byte chunks of a part: their layout and origin in the tensor, and their places in the stage."""
     tile, per_line = part.tile, part.tile.swizzle // 16
     run, line, chunk = 16 // tile.element_bytes, thread_index() // per_line, thread_index() % per_line
-    lines = range(0, part.shape.lines, threads // per_line)
+    lines = range(0, part.lines, threads // per_line)
     layout = Layout(
         tuple(lines), tuple(panel * tile.panel_width + i for panel in range(part.panels) for i in range(run))
     )

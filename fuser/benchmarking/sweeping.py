@@ -80,7 +80,7 @@ def sweep(
     if not isinstance(step, ScheduledMatmul):
         raise ArgumentError(f"sweep takes a matmul kernel of a plan, not a {kernel.scheduler} one")
     if isinstance(schedules, int):
-        steps = [step.choosing(rank) for rank in range(min(schedules, len(step.candidates)))]
+        steps = [step.choosing(rank) for rank in range(min(schedules, step.candidate_count))]
     else:
         steps = [ScheduledMatmul(step.problem, kernel.target, schedule) for schedule in schedules]
     if not steps:
@@ -101,7 +101,7 @@ def sweep(
 def tuned(kernel: Kernel, device: torch.device) -> Kernel:
     """The kernel under the fastest of its best candidates. A graph capture cannot time them, but can use a winner."""
     step = kernel.step
-    if not isinstance(step, ScheduledMatmul) or len(step.candidates) == 1:
+    if not isinstance(step, ScheduledMatmul) or step.candidate_count == 1:
         return kernel
     rank = cache.load("winner", step.ranking_key)
     if rank is None and torch.cuda.is_current_stream_capturing():

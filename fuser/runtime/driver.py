@@ -18,6 +18,8 @@ _DATA_TYPES = {
     4: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
 }
 _TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+# Promoting misses to 256 bytes gains nothing on aligned lines, and costs up to a fifth on those that straddle.
+_PROMOTION = driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _SWIZZLES = {
     0: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -113,7 +115,7 @@ def _encode(record: TensorMap, context: driver.CUcontext) -> ctypes.Array[ctypes
                 [driver.cuuint32_t(1)] * len(record.shape),
                 driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 _SWIZZLES[record.swizzle],
-                driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                _PROMOTION,
                 driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         )

@@ -62,18 +62,15 @@ class AmpereFootprint(Footprint):
         yield self.threads > 1024 and f"CTA tile {cta} needs {s.consumers} warps of {warp}; a block has room for 32"
         for part in self.parts:
             at_once = self.threads * ALIGNMENT // part.tile.swizzle
-            yield (
-                part.shape.lines % at_once > 0 or at_once % 8 > 0 or part.shape.width % part.tile.panel_width > 0
-            ) and (
+            yield (part.lines % at_once > 0 or at_once % 8 > 0 or part.width % part.tile.panel_width > 0) and (
                 f"{self.threads} threads copy {at_once} lines of {part.tile.panel_width} at a time, which must be "
-                f"a multiple of 8 lines and divide a tile of {part.shape.lines} lines of {part.shape.width}"
+                f"a multiple of 8 lines and divide a tile of {part.lines} lines of {part.width}"
             )
         limit = min(255, REGISTER_FILE // self.threads)
         yield self._needed_registers > limit and (
             f"warp tile {warp} needs {self._needed_registers} registers a thread, {self.accumulator_registers} of "
             f"them for sums, but each of {self.threads} threads can have {limit}"
         )
-        yield from self.memory_rules()
 
     @property
     def natural_stages(self) -> int:

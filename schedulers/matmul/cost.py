@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fuser.schedulers.choice import ceil_div
-from fuser.schedulers.matmul.footprint import Footprint
+from fuser.schedulers.matmul.footprint import Clustering, Footprint
 from fuser.schedulers.matmul.hopper import HopperFootprint
 
 Array: TypeAlias = NDArray[np.float64]
 
-BOUNDS = ("the tensor cores", "shared memory", "L2", "latency", "memory")
+BOUNDS = ("the tensor cores", "L2", "latency", "memory")
 
 
 @dataclass(frozen=True)
@@ -41,117 +41,165 @@ class Work:
 class Rates:
     """Clocks, unless stated. `python -m benchmarks.calibrate` fits them to a sweep."""
 
-    launch: float = 8000
-    cluster_launch: float = 500
-    multiply: float = 1.2
-    """The tensor cores' time as a multiple of their peak, which power limits put out of reach."""
-    multiply_sync: float = 1.9
-    shared_byte: float = 0.008
-    step: float = 20
-    lone_step: float = 60
+    launch: float = 10700
+    cluster_launch: float = 12.4
+    """For each doubling of the cluster."""
+    first_byte: float = 0.00468
+    """For each byte of the first stage, which nothing overlaps."""
+    multiply: float = 0.679
+    """The time of `wgmma`, or of an older card's `mma.sync`, as a multiple of the peak's."""
+    multiply_sync: float = 1.6
+    """The same for `mma.sync` on Hopper."""
+    power: float = 0.239
+    """How much the power limit slows the products when every SM is busy."""
+    shared_byte: float = 0.00328
+    """For each byte that the tensor cores read from shared memory."""
+    landed_byte: float = 0.00514
+    """For each byte written to shared memory."""
+    step: float = 2.11
+    lone_step: float = 5.81
     """Added to each step when no second consumer covers the first one's waits."""
-    multicast_step: float = 20
-    fetch_byte: float = 0.016
-    """For each byte that an SM receives."""
-    l2_byte: float = 0.00025
+    multicast_step: float = 48.8
+    issue_byte: float = 0.000682
+    """For each byte that an SM asks for."""
+    l2_byte: float = 0.000102
     """For each byte that L2 serves, to whichever SM."""
-    straddle_64: float = 1.5
-    straddle_32: float = 1.7
-    straddle_16: float = 2.5
+    straddle_64: float = 1.42
+    straddle_32: float = 1.71
+    straddle_16: float = 2.77
     """The cost of lines aligned to only so many bytes, as a multiple of that of whole cache lines."""
-    latency: float = 1500
-    memory: float = 1.15
+    padding: float = 2.98
+    """The same for lines that are out of bounds."""
+    latency: float = 1490
+    memory: float = 1.5
     """Reading memory, as a multiple of the time at peak bandwidth."""
-    memory_write: float = 0.7
+    memory_write: float = 1.18
+    drain_byte: float = 0.000323
     tile: float = 300
-    slice: float = 150
-    instruction: float = 1.2
-    scattered_access: float = 10
-    """For each element that a thread loads or stores by itself."""
-    drain_byte: float = 0.0003
-    exchange: float = 1200
-    exchange_byte: float = 0.04
-    sharpness: float = 4
-    """The exponent of the norm that combines overlapping costs. Infinity would take their maximum."""
+    slice: float = 103
+    store: float = 5.88
+    """This and the next four are for each element of a thread, and each warp that shares its scheduler."""
+    instruction: float = 1.26
+    stream: float = 9.74
+    scattered: float = 8.42
+    transposed: float = 12.8
+    turn: float = 0.423
+    """The share of a ping-pong consumer's epilogue that still delays the other's products."""
+    last_turn: float = 0.643
+    exchange: float = 524
+    exchange_byte: float = 0.0692
+    exchange_block: float = 118
+    sharpness: float = 2.66
+    fetch_sharpness: float = 0.679
+    """The exponents of the norms that combine overlapping costs. Infinity would take their maximum."""
 
 
 RATES = Rates()
 
 
 class CostModel:
-    """The features of some footprints, which share their demands and target, with one array element for each."""
+    """Schedules that share their demands and target, as arrays of features with one element for each.
 
-    def __init__(self, footprints: Sequence[Footprint]) -> None:
-        self.footprints = footprints
-        self._demands, self._target = footprints[0].demands, footprints[0].target
-        self._uses_wgmma = isinstance(footprints[0], HopperFootprint)
-        features = np.array([_features(footprint) for footprint in footprints], dtype=np.float64).T
+    There are thousands, so each is kept as a footprint and a clustering, and only put together when asked for.
+    """
+
+    def __init__(self, options: Sequence[tuple[Footprint, Sequence[Clustering]]]) -> None:
+        self._options = [(footprint, clustering) for footprint, clusterings in options for clustering in clusterings]
+        first = options[0][0]
+        self.demands, self._target, self._uses_wgmma = first.demands, first.target, isinstance(first, HopperFootprint)
+        counts = [len(clusterings) for _, clusterings in options]
+        features = np.repeat([_features(footprint) for footprint, _ in options], counts, axis=0).T.astype(np.float64)
         self._m, self._n, self._k, self._columns, self._warp_m, self._warp_n, self._consumers = features[:7]
-        self._stages, self._ping_pong, self._split, self._down, self._across, self._slots = features[7:13]
-        self._a_bytes, self._b_bytes, self._slices, self._scattered = features[13:]
+        self._stages, self._ping_pong, self._a_bytes, self._b_bytes, self._slices = features[7:12]
+        self._streamed, self._scattered, self._transposed = features[12:]
+        clusterings = np.array([(*x.cluster, x.split_k, x.at_once) for _, x in self._options], dtype=np.float64)
+        self._down, self._across, self._split, self._slots = clusterings.T
+
+    def __len__(self) -> int:
+        return len(self._options)
+
+    def footprint(self, index: int) -> Footprint:
+        footprint, clustering = self._options[index]
+        return footprint.with_fields(cluster=clustering.cluster, split_k=clustering.split_k)
 
     def estimate(self, work: Work, rates: Rates = RATES) -> tuple[Array, NDArray[np.intp]]:
-        """Each schedule's time in microseconds, and the index in `BOUNDS` of what bounds it."""
+        """Each schedule's time in microseconds, and the index in `BOUNDS` of what bounds its first wave."""
         target, size = self._target, self._down * self._across * self._split
         down, across = np.ceil(work.m / (self._m * self._down)), np.ceil(work.n / (self._columns * self._across))
-        clusters = work.batch * down * across
-        waves = np.ceil(clusters / self._slots)
+        clusters, steps = work.batch * down * across, np.ceil(work.k / (self._k * self._split))
         # Blocks of an mma.sync kernel that share an SM take turns at everything but waiting.
-        rounds = waves if self._uses_wgmma else np.ceil(clusters / target.sms)
+        slots = self._slots if self._uses_wgmma else target.sms
+        waves = np.ceil(clusters / slots)
+        latency = rates.latency / (self._stages - 1) * np.ceil(clusters / self._slots) / waves
+
         filled = work.m / (down * self._m * self._down), work.n / (across * self._columns * self._across)
-        costs = self._step_costs(work, rates, filled, clusters * size / rounds, waves / rounds)
-        mainloop = np.ceil(work.k / (self._k * self._split)) * _overlap(costs, rates.sharpness)
-
-        per_thread = self._warp_m * self._warp_n / self._demands.products / (128 if self._uses_wgmma else 32)
-        sharing = np.where(self._ping_pong, 1, self._consumers / (1 if self._uses_wgmma else 4))
-        per_element = rates.instruction * (work.instructions + 1) + rates.scattered_access * self._scattered
-        epilogue = rates.tile + (self._slices * rates.slice + per_thread * sharing * per_element) / self._split
-        epilogue += (self._split > 1) * (rates.exchange + rates.exchange_byte * 4 * self._m * self._n)
-        hidden = (rounds - 1) * _overlap([mainloop, (mainloop + epilogue) / 2 * 0.999], 4 * rates.sharpness) + mainloop
-        busy = np.where(self._ping_pong, hidden, rounds * (mainloop + epilogue) - epilogue)
-
-        full = [x for x in (*self._demands.reads, *self._demands.writes) if x.is_full]
-        result_bytes = work.batch * work.m * work.n * sum(x.dtype.itemsize for x in full if not x.is_counter)
+        issued = self._issued_bytes(work, rates, filled) * np.minimum(1, work.k / (steps * self._k * self._split))
+        result_bytes = work.batch * work.m * work.n * sum(x.dtype.itemsize for x in self.demands.full)
+        # The last wave's results drain after its mainloop. Earlier ones compete with the operands.
         moved = rates.memory * sum(x.bytes for x in work.operands) + rates.memory_write * result_bytes * (1 - 1 / waves)
-        memory = moved / target.bandwidth * target.clock
-        tail = epilogue + rates.drain_byte * result_bytes / waves
-        clocks = rates.launch + (size > 1) * rates.cluster_launch + _overlap([busy, memory], rates.sharpness) + tail
-        return clocks / target.clock * 1e6, np.where(memory > busy, len(costs), np.argmax(costs, axis=0))
+        memory = moved / target.bandwidth * target.clock / (clusters * steps)
+        arithmetic, epilogue = self._arithmetic(rates), self._epilogue(work, rates)
 
-    def _step_costs(
-        self, work: Work, rates: Rates, filled: Sequence[Array], busy_sms: Array, exposure: Array
-    ) -> list[Array]:
-        """What one stage costs of each resource in `BOUNDS`. `filled` is the tiles' share in bounds, by axis."""
-        size = self._demands.dtype.itemsize
+        def wave(active: Array) -> tuple[Array, list[Array]]:
+            power = 1 + rates.power * active * size / target.sms
+            fetch = _overlap([rates.issue_byte * issued, rates.l2_byte * active * size * issued], rates.fetch_sharpness)
+            costs = [arithmetic * power, fetch, latency, memory * active]
+            mainloop = steps * _overlap(costs, rates.sharpness)
+            turns = _overlap([mainloop + rates.turn * epilogue, (mainloop + epilogue) / 2], 8)
+            return np.where(self._ping_pong, turns, mainloop + epilogue), costs
+
+        last = clusters - (waves - 1) * slots
+        (full_wave, costs), (last_wave, _) = wave(np.minimum(clusters, slots)), wave(last)
+        tail = self._ping_pong * rates.last_turn * epilogue + rates.drain_byte * result_bytes * last / clusters
+        start = rates.launch + rates.cluster_launch * np.log2(size) + rates.first_byte * (self._a_bytes + self._b_bytes)
+        clocks = start + (waves - 1) * full_wave + last_wave + tail
+        return clocks / target.clock * 1e6, np.argmax(costs, axis=0)
+
+    def _arithmetic(self, rates: Rates) -> Array:
+        """One stage's products, which wait for the tensor cores or for their reads of shared memory."""
+        size = self.demands.dtype.itemsize
         peak = self._m * self._n * self._k * size / self._target.flops_per_clock
         multiply = peak * (rates.multiply_sync if self._target.is_hopper and not self._uses_wgmma else rates.multiply)
-        multiply += rates.step + rates.multicast_step * (self._down * self._across > 1)
-        multiply += rates.lone_step * (self._ping_pong + (self._consumers == 1))
         # Each instruction's worth of rows reads all of its consumer's columns, and its own rows.
         height = 64 if self._uses_wgmma else self._warp_m
-        shared = self._m * self._n / (height * self._warp_n) * (height + self._warp_n) * self._k * size
-        straddles = np.array([rates.straddle_16, rates.straddle_32, rates.straddle_64, 1])
-        served = []
+        read = self._m * self._n / (height * self._warp_n) * (height + self._warp_n) * self._k * size
+        shared = rates.shared_byte * read + rates.landed_byte * (self._a_bytes + self._b_bytes)
+        alone, multicast = self._ping_pong + (self._consumers == 1), np.log2(self._down * self._across)
+        return _overlap([multiply, shared], 4) + rates.step + rates.lone_step * alone + rates.multicast_step * multicast
+
+    def _issued_bytes(self, work: Work, rates: Rates, filled: Sequence[Array]) -> Array:
+        """What one block asks of L2 for one stage. `filled` is the tiles' share that is in bounds, for each axis."""
+        straddles, total = np.array([rates.straddle_16, rates.straddle_32, rates.straddle_64, 1]), np.zeros(len(self))
         sides = zip((self._a_bytes, self._b_bytes), (self._m, self._columns), (self._across, self._down), strict=True)
         for side, (tile_bytes, extent, sharers) in enumerate(sides):
-            step = 128 if self._demands.k_major[side] else (extent * size).astype(np.int64)
+            step = 128 if self.demands.k_major[side] else (extent * self.demands.dtype.itemsize).astype(np.int64)
             straddle = straddles[np.log2(np.gcd(step, work.operands[side].alignment) // 16).astype(np.intp)]
-            served.append(tile_bytes * filled[side] * straddle / sharers)
-        l2 = _overlap(
-            [rates.fetch_byte * (self._a_bytes + self._b_bytes), rates.l2_byte * busy_sms * sum(served)],
-            rates.sharpness,
-        )
-        return [multiply, rates.shared_byte * shared, l2, rates.latency * exposure / (self._stages - 1)]
+            total += tile_bytes * (filled[side] * straddle + (1 - filled[side]) * rates.padding) / sharers
+        return total
+
+    def _epilogue(self, work: Work, rates: Rates) -> Array:
+        per_thread = self._warp_m * self._warp_n / self.demands.products / (128 if self._uses_wgmma else 32)
+        sharing = np.where(self._ping_pong, 1, self._consumers / (1 if self._uses_wgmma else 4))
+        per_element = rates.store + rates.instruction * work.instructions + rates.stream * self._streamed
+        per_element += rates.scattered * self._scattered + rates.transposed * self._transposed
+        own = (self._slices * rates.slice + per_thread * sharing * per_element) / self._split
+        exchange = rates.exchange + rates.exchange_byte * 4 * self._m * self._n + rates.exchange_block * self._split
+        return rates.tile + own + (self._split > 1) * exchange
 
 
 def _features(footprint: Footprint) -> tuple[int, ...]:
-    s, demands = footprint.schedule, footprint.demands
-    full = [x for x in (*demands.reads, *demands.writes) if x.is_full]
-    scattered = sum(x not in footprint.staged and x.vector == 1 and not x.is_counter for x in full)
+    s = footprint.schedule
+    scattered = sum(x not in footprint.staged and x.vector == 1 for x in footprint.demands.full)
+    transposed = sum(x.column_stride != 1 for x in footprint.staged)
     return (
-        *(*s.cta_tile, footprint.result_tile[1], *s.warp_tile[:2], s.consumers),
-        *(s.stages, s.ping_pong, s.split_k, *s.cluster, footprint.concurrent_clusters),
-        *(*(tile.bytes for tile in footprint.operands), len(footprint.slices), scattered),
+        *(*s.cta_tile, footprint.result_tile[1], *s.warp_tile[:2], s.consumers, s.stages, s.ping_pong),
+        *(
+            *(tile.bytes for tile in footprint.operands),
+            len(footprint.slices),
+            len(footprint.streamed),
+            scattered,
+            transposed,
+        ),
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 import torch
 
 from fuser.schedulers.access import Access
-from fuser.schedulers.choice import ceil_div, next_power_of_two, round_up
+from fuser.schedulers.choice import Refusal, ceil_div, next_power_of_two, round_up
 from fuser.schedulers.matmul.schedule import MatmulSchedule
 from fuser.schedulers.target import Target
 
@@ -89,13 +89,24 @@ class Part:
     offset: int
 
     @property
-    def shape(self) -> OperandTile:
-        """Its own lines and panels. They are spaced as the whole tile's are."""
-        return replace(self.tile, extent=self.extent)
+    def lines(self) -> int:
+        return self.extent if self.tile.k_major else self.tile.depth
+
+    @property
+    def width(self) -> int:
+        return self.tile.depth if self.tile.k_major else self.extent
 
     @property
     def panels(self) -> int:
-        return ceil_div(self.shape.width, self.tile.panel_width)
+        """They are spaced as the whole tile's are."""
+        return ceil_div(self.width, self.tile.panel_width)
+
+
+class Clustering(NamedTuple):
+    cluster: tuple[int, int]
+    split_k: int
+    at_once: int
+    """How many such clusters the GPU runs at once."""
 
 
 class Slice(NamedTuple):
@@ -120,6 +131,11 @@ class Demands:
     mappable: tuple[Access, ...]
     """The writes that a tensor map can describe."""
 
+    @cached_property
+    def full(self) -> list[Access]:
+        """The tensors in memory that are as large as the result."""
+        return [x for x in (*self.reads, *self.writes) if x.is_full and not x.is_counter]
+
 
 @dataclass(frozen=True)
 class Footprint(ABC):
@@ -134,7 +150,7 @@ class Footprint(ABC):
     @classmethod
     @abstractmethod
     def schedules(cls, pins: MatmulSchedule, demands: Demands) -> Iterator[MatmulSchedule]:
-        """Every way worth trying to fill in what is not pinned, apart from the stages and the tile order."""
+        """Every way worth trying to fill in what is not pinned, apart from stages, clusters and tile order."""
 
     @abstractmethod
     def rules(self) -> Verdicts: ...
@@ -171,9 +187,28 @@ class Footprint(ABC):
         """The results that leave through shared memory. Threads store the others straight from their registers."""
         return ()
 
-    def with_stages(self) -> Self:
-        stages = self.schedule.stages or max(2, self.natural_stages)
-        return self if stages == self.schedule.stages else replace(self, schedule=replace(self.schedule, stages=stages))
+    @classmethod
+    def of(cls, schedule: MatmulSchedule, demands: Demands, target: Target) -> Self | Refusal:
+        """The schedule with its stages filled in, or the first rule that it breaks."""
+        footprint = cls(schedule, demands, target)
+        for passed, verdict in enumerate(footprint.rules()):
+            if isinstance(verdict, str):
+                return Refusal(verdict, passed)
+        stages = schedule.stages or max(2, footprint.natural_stages)
+        footprint = footprint.with_fields(stages=stages)
+        if stages < 2:
+            return Refusal(f"the ring needs at least 2 stages, not {stages}", passed + 1)
+        if footprint.shared_bytes > target.shared_bytes:
+            needs = f"{stages} stages of {schedule.cta_tile} need {footprint.shared_bytes} bytes of shared memory"
+            return Refusal(f"{needs}, but a block can have {target.shared_bytes}", passed + 1)
+        return footprint
+
+    def with_fields(self, **fields: Any) -> Self:
+        return replace(self, schedule=replace(self.schedule, **fields))
+
+    def clusterings(self, pins: MatmulSchedule) -> list[Clustering]:
+        """The ways of grouping this footprint's blocks that are worth trying. All are as legal as it is."""
+        return [Clustering(self.schedule.cluster, self.schedule.split_k, self.concurrent_clusters)]
 
     @cached_property
     def operands(self) -> tuple[OperandTile, ...]:
@@ -262,15 +297,6 @@ class Footprint(ABC):
                 f"{products} products side by side need a CTA tile's N to be a multiple of {unit} "
                 f"and a warp tile's of {16 * products}, not {cta[1]} and {warp[1]}"
             )
-
-    def memory_rules(self) -> Verdicts:
-        filled = self.with_stages()
-        stages, limit = filled.schedule.stages, self.target.shared_bytes
-        yield stages < 2 and f"the ring needs at least 2 stages, not {stages}"
-        yield filled.shared_bytes > limit and (
-            f"{stages} stages of {self.schedule.cta_tile} need {filled.shared_bytes} bytes of shared memory, "
-            f"but a block can have {limit}"
-        )
 
 
 def _registers(access: Access, elements: int) -> int:

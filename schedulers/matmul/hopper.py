@@ -1,19 +1,21 @@
 """Schedules for `wgmma`: which are worth listing, the rules that they obey, and the resources that they take."""
 
-import itertools
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TypeAlias
 
 from fuser.schedulers.access import Access
-from fuser.schedulers.choice import fill, round_up
+from fuser.schedulers.choice import AUTO, ceil_div, fill, round_up
 from fuser.schedulers.matmul.footprint import (
     REGISTER_FILE,
     SPARE_REGISTERS,
     SWIZZLE_BYTES,
     TILE_ALIGNMENT,
     WARP_ROWS,
+    Clustering,
     Demands,
     Footprint,
+    Part,
     Verdicts,
 )
 from fuser.schedulers.matmul.schedule import MatmulSchedule
@@ -27,8 +29,15 @@ MAX_STAGED_BYTES = 8
 INSTRUCTION_REGISTERS = 26
 """What ptxas wants beside one `wgmma`'s sums. It checks this against the launch, before any `setmaxnreg`."""
 
-_WIDTHS = (8, *range(16, 257, 16))
-_SPLITS = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2), (4, 1))
+# A cluster sits inside one group of SMs, so large ones strand some. From cuOccupancyMaxActiveClusters on an H100 SXM.
+_CLUSTERS_ON_132_SMS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
+_MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
+_K_SPLITS = (2, 3, 4, 5, 6, 8)
+_CONSUMER_GRIDS = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2), (4, 1))
+
+Tile: TypeAlias = tuple[int, int, int]
+Shape: TypeAlias = tuple[Tile, Tile, bool]
+"""A CTA tile, a warp tile, and whether the consumers play ping-pong."""
 
 
 def store_swizzle(line_bytes: int) -> int:
@@ -43,47 +52,35 @@ class HopperFootprint(Footprint):
 
     @classmethod
     def schedules(cls, pins: MatmulSchedule, demands: Demands) -> Iterator[MatmulSchedule]:
-        """Where nothing is pinned, combinations that never win are left out."""
-        line = SWIZZLE_BYTES // demands.dtype.itemsize
-        free = not (pins.cta_tile or pins.warp_tile or pins.instruction_tile)
-        if pins.cta_tile:
-            m, n, k = pins.cta_tile
-            warps = [(m // i, n // j, k) for i, j in _SPLITS if m % i == n % j == 0]
-            tiles = [(pins.cta_tile, warp) for warp in ([pins.warp_tile] if pins.warp_tile else warps)]
-        else:
-            widths = [pins.instruction_tile[1]] if pins.instruction_tile else _WIDTHS
-            warps = [(m, n, line) for m in (64, 128) for n in widths] + [(64, n, 2 * line) for n in widths if n <= 64]
-            splits = _SPLITS if pins.warp_tile else _SPLITS[:3]
-            tiles = [
-                ((m * i, n * j, k), (m, n, k))
-                for m, n, k in ([pins.warp_tile] if pins.warp_tile else warps)
-                for i, j in splits
-            ]
-        for (cta, warp), ping_pong in itertools.product(
-            tiles, (False, True) if pins.ping_pong is None else [pins.ping_pong]
-        ):
-            is_small = cta[0] * cta[1] < 64 * 64
-            if free and (ping_pong != (cta == warp) if warp[0] > 64 else is_small and cta[0] > 128):
-                continue
-            multicasts = [(1, 1)] if free and is_small else [(1, 1), (2, 1), (1, 2)]
-            shares = [] if ping_pong or (free and (cta[0] > 128 or cta[1] % 32 and cta[1] > 64)) else [2, 3, 4, 6, 8]
-            clusters = dict.fromkeys(
-                (pins.cluster or cluster, pins.split_k or split_k)
-                for cluster, split_k in [*((c, 1) for c in multicasts), *(((1, 1), share) for share in shares)]
-            )
-            for cluster, split_k in clusters:
+        size = demands.dtype.itemsize
+        shapes = _pinned_shapes(pins, size) or _usual_shapes(demands)
+        for cta, warp, ping_pong in shapes:
+            if pins.ping_pong in (AUTO, ping_pong):
                 yield fill(
                     pins,
                     cta_tile=cta,
                     warp_tile=warp,
-                    instruction_tile=(64, warp[1], line // 4),
-                    cluster=cluster,
+                    instruction_tile=(64, warp[1], 32 // size),
+                    cluster=(1, 1),
                     ping_pong=ping_pong,
-                    split_k=split_k,
+                    split_k=1,
                     swap=demands.swapped,
                     async_loads=True,
                     double_buffer_reads=False,
                 )
+
+    def clusterings(self, pins: MatmulSchedule) -> list[Clustering]:
+        s = self.schedule
+        m, n, _ = s.cta_tile
+        multicasts = _MULTICASTS[1 : 3 if n < 32 else None] if pins.cluster is AUTO and s.split_k == 1 else ()
+        can_split = not s.ping_pong and s.multicast_size == 1 and 4 * m * n <= s.stages * self.stage_bytes
+        splits = _K_SPLITS if pins.split_k is AUTO and can_split else ()
+        if not (pins.cta_tile or pins.warp_tile or pins.instruction_tile):
+            # Where nothing was asked for, leave out what has never won in a sweep.
+            multicasts = () if s.consumers == 1 and pins.ping_pong is AUTO else multicasts
+            splits = splits if m <= 128 and (n % 16 == 0 or n < 32) else ()
+        options = [(s.cluster, s.split_k), *((cluster, 1) for cluster in multicasts), *(((1, 1), k) for k in splits)]
+        return [Clustering(cluster, k, self._at_once(cluster[0] * cluster[1] * k)) for cluster, k in options]
 
     def rules(self) -> Verdicts:
         s = self.schedule
@@ -103,7 +100,7 @@ class HopperFootprint(Footprint):
         yield from self.tile_rules()
         yield s.ping_pong and cta != warp and f"ping-pong consumers take whole tiles, but {warp} is part of {cta}"
         yield s.consumers > 4 and f"CTA tile {cta} needs {s.consumers} consumers of {warp}; a block has room for 4"
-        yield max(s.cluster) > 2 and f"a cluster is 1 or 2 blocks each way, not {s.cluster}"
+        yield s.multicast_size > MAX_CLUSTER and f"a cluster has at most {MAX_CLUSTER} blocks, not {s.cluster}"
         yield s.split_k > MAX_CLUSTER and f"a cluster can split K at most {MAX_CLUSTER} ways, not {s.split_k}"
         yield (
             s.split_k > 1
@@ -113,10 +110,8 @@ class HopperFootprint(Footprint):
             )
         )
         for part in self.parts:
-            lines, sharers, own = part.shape.lines, s.cluster[1 - part.side], warp[part.side]
-            yield (lines % (8 * sharers) > 0 or lines > 256 * sharers) and (
-                f"each of {sharers} blocks loads whole groups of 8 lines, 256 at most, but a tile has {lines} lines"
-            )
+            own = warp[part.side]
+            yield self.share(part) > 256 and f"TMA moves at most 256 lines at once, not {self.share(part)}"
             yield (
                 own < part.tile.extent
                 and part.extent < part.tile.extent
@@ -141,14 +136,19 @@ class HopperFootprint(Footprint):
             f"ptxas needs {needed} registers a thread at launch for instruction {instruction}, "
             f"but a block of {self.threads} threads starts with {self._launch_registers}"
         )
-        yield from self.memory_rules()
 
     @property
     def natural_stages(self) -> int:
-        """As many as fit. An epilogue that the tensor cores wait for first gets a second store buffer."""
-        buffers = 1 if self.schedule.ping_pong else 2
-        room = self.target.shared_bytes - buffers * self._buffer_round_bytes
-        return min(USEFUL_STAGES, room // (self.stage_bytes + 2 * BARRIER_BYTES))
+        """As many as fit. An epilogue that the tensor cores wait for gets a second store buffer before a fifth."""
+        one, two = (
+            (self.target.shared_bytes - buffers * self._buffer_round_bytes) // (self.stage_bytes + 2 * BARRIER_BYTES)
+            for buffers in (1, 2)
+        )
+        return min(USEFUL_STAGES, one if self.schedule.ping_pong else max(two, min(one, 4)))
+
+    def share(self, part: Part) -> int:
+        """The lines of a part that one block fetches for its cluster: whole groups of 8, so shares may overlap."""
+        return round_up(ceil_div(part.lines, self.schedule.cluster[1 - part.side]), 8)
 
     @property
     def threads(self) -> int:
@@ -156,16 +156,21 @@ class HopperFootprint(Footprint):
 
     @property
     def concurrent_clusters(self) -> int:
-        """A cluster sits inside one group of 16 or 18 SMs, or fewer on some cards, so larger ones strand some SMs."""
-        size, sms = self.schedule.cluster_size, self.target.sms
-        return max(1, (sms if size <= 2 else sms * 10 // 11) // size)
+        return self._at_once(self.schedule.cluster_size)
+
+    def _at_once(self, cluster_size: int) -> int:
+        return max(1, _CLUSTERS_ON_132_SMS[cluster_size] * self.target.sms // 132)
 
     @cached_property
     def staged(self) -> tuple[Access, ...]:
         """TMA takes these from shared memory if it can, and otherwise the warp stores them a row at a time."""
         staged, total = [], 0
         for access in self.demands.writes:
-            if access.column_stride == 1 and access.dtype.itemsize in (2, 4):
+            # A transposed 16-bit result gains from staging only if there is a good deal of it.
+            transposes = access.vector_down == 8 and access in self.demands.mappable and self.consumer_tile[1] >= 32
+            if (access.column_stride == 1 and access.dtype.itemsize in (2, 4)) or (
+                transposes and access.dtype.itemsize == 2
+            ):
                 total += access.dtype.itemsize
                 if total <= MAX_STAGED_BYTES:
                     staged.append(access)
@@ -223,3 +228,30 @@ class HopperFootprint(Footprint):
     @property
     def _buffer_round_bytes(self) -> int:
         return 4 * self.schedule.consumers * self.buffer_bytes
+
+
+def _usual_shapes(demands: Demands) -> list[Shape]:
+    """The shapes that have won in sweeps. A narrow tile is bound by latency, so it may also be twice as deep."""
+    line = SWIZZLE_BYTES // demands.dtype.itemsize
+    widths = range(8, 257, 8) if demands.k_major[1] else (8, *range(16, 257, 16))
+    sizes = [(n, line) for n in widths] + [(n, 2 * line) for n in (8, 16, 32, 48, 64)]
+    roles = [(64, 64, True), (64, 64, False), (128, 64, False), (128, 128, True), (192, 64, False), (256, 128, False)]
+    return [((m, n, k), (rows, n, k), turns) for m, rows, turns in roles for n, k in sizes if m <= 128 or k == line]
+
+
+def _pinned_shapes(pins: MatmulSchedule, element_bytes: int) -> list[Shape]:
+    """Every shape that has the pinned tiles, if any is pinned."""
+    if pins.cta_tile:
+        m, n, k = pins.cta_tile
+        warps = (
+            [pins.warp_tile]
+            if pins.warp_tile
+            else [(m // i, n // j, k) for i, j in _CONSUMER_GRIDS if m % i == n % j == 0]
+        )
+        tiles = [(pins.cta_tile, warp) for warp in warps]
+    elif pins.warp_tile or pins.instruction_tile:
+        warps = [pins.warp_tile or (m, pins.instruction_tile[1], SWIZZLE_BYTES // element_bytes) for m in (64, 128)]
+        tiles = [((m * i, n * j, k), (m, n, k)) for m, n, k in dict.fromkeys(warps) for i, j in _CONSUMER_GRIDS]
+    else:
+        tiles = []
+    return [(cta, warp, turns) for cta, warp in tiles for turns in (False, True)]

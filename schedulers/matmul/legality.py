@@ -20,12 +20,6 @@ def footprint_kind(pins: MatmulSchedule, target: Target) -> type[Footprint]:
 def legal_footprints(demands: Demands, target: Target, pins: MatmulSchedule) -> list[Footprint] | Refusal:
     """Every legal schedule, with the tile order left open. If there is none, the nearest miss explains why."""
     kind = footprint_kind(pins, target)
-    legal, nearest = [], (-1, "")
-    for schedule in kind.schedules(pins, demands):
-        footprint = kind(schedule, demands, target)
-        misses = ((passed, broken) for passed, broken in enumerate(footprint.rules()) if isinstance(broken, str))
-        if miss := next(misses, None):
-            nearest = max(nearest, miss, key=lambda miss: miss[0])
-        else:
-            legal.append(footprint.with_stages())
-    return legal or Refusal(nearest[1])
+    answers = [kind.of(schedule, demands, target) for schedule in kind.schedules(pins, demands)]
+    legal = [answer for answer in answers if isinstance(answer, Footprint)]
+    return legal or max((x for x in answers if isinstance(x, Refusal)), key=lambda refusal: refusal.rules_passed)

@@ -54,6 +54,12 @@ def as_lines(operand: Window, own_axis: int, k_major: bool) -> Window:
     return operand.regrouped([*batch, *([[own_axis], [K]] if k_major else [[K], [own_axis]])])
 
 
+def as_stored(result: Window) -> Window:
+    """A result as a batch of matrices, with its last two axes exchanged if it lies transposed."""
+    *batch, rows, columns = ([axis] for axis in range(len(result.strides)))
+    return result if result.strides[-1] == 1 else result.regrouped([*batch, columns, rows])
+
+
 def batch_step(matrices: Window) -> int:
     """The stride of a tensor map's one batch axis, which divides the strides of all the batch axes."""
     return math.gcd(*matrices.strides[:-2])
@@ -61,6 +67,7 @@ def batch_step(matrices: Window) -> int:
 
 def is_mappable(result: Window) -> bool:
     """Whether TMA can store a result. It writes whole, aligned groups of 16 bytes."""
+    result = as_stored(result)
     whole_groups = result.layout.shape[-1] * result.element_bytes % ALIGNMENT == 0
     aligned = result.strides[-1] == 1 and result.alignment(-1) == ALIGNMENT
     return whole_groups and aligned and _batch_fits(result)

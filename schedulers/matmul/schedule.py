@@ -24,7 +24,7 @@ class MatmulSchedule(Schedule):
     split_k: int = AUTO
     """How many blocks of a cluster divide K between them. They add their sums in a fixed order."""
     swap: bool = AUTO
-    """Whether the kernel computes the transposed product, which puts a small M on the tiles' narrow side."""
+    """Whether the kernel computes the transposed product, so that the tiles' finely adjustable side covers M."""
     band: int = AUTO
     """The tile order: blocks walk down a band of this many clusters along M before they step along N."""
     async_loads: bool = AUTO

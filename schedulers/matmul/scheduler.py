@@ -22,9 +22,6 @@ from fuser.schedulers.matmul.schedule import MatmulSchedule
 from fuser.schedulers.segment import ALIGNMENT, Segment, Window
 from fuser.schedulers.target import Target
 
-SMALL_M = 256
-"""Up to this M, the swapped product is a candidate too."""
-
 
 @dataclass(frozen=True)
 class MatmulDesign:
@@ -76,9 +73,13 @@ class ScheduledMatmul:
         return tuple(map(self._candidate, self._ranking))
 
     @property
+    def candidate_count(self) -> int:
+        return len(self._ranking)
+
+    @property
     def ranking_key(self) -> str:
         """Everything that the candidates and their order depend on."""
-        return repr([(way.program, way.work, way.model.footprints[0], self._pins) for way in self.orientations])
+        return repr([(way.program, way.work, way.model.demands, self._target, self._pins) for way in self.orientations])
 
     def choosing(self, rank: int) -> "ScheduledMatmul":
         return ScheduledMatmul(self.problem, self._target, self._pins, rank)
@@ -93,7 +94,7 @@ class ScheduledMatmul:
         return (
             f"{operands} {problem.layout}, batch {problem.batch}, M {m}, N {width}, K {k}",
             *problem.notes,
-            f"{place} of {len(self._ranking)} legal schedules for M up to {bucket(m)}: "
+            f"{place} of {self.candidate_count} legal schedules for M up to {bucket(m)}: "
             f"about {self.best.microseconds:.1f} us, bound by {self.best.bound}",
             f"{self._tiles * schedule.multicast_size} tiles make "
             f"{self._tiles / footprint.concurrent_clusters:.2f} waves on {target.sms} SMs",
@@ -106,10 +107,9 @@ class ScheduledMatmul:
         return math.prod(self.tile_counts)
 
     def _find(self, index: int) -> tuple[Orientation, Footprint]:
-        first = self.orientations[0]
-        if index < len(first.model.footprints):
-            return first, first.model.footprints[index]
-        return self.orientations[1], self.orientations[1].model.footprints[index - len(first.model.footprints)]
+        first, last = self.orientations[0], self.orientations[-1]
+        way, index = (first, index) if index < len(first.model) else (last, index - len(first.model))
+        return way, way.model.footprint(index)
 
     def _candidate(self, index: int) -> Candidate[MatmulSchedule]:
         way, footprint = self._find(index)
@@ -146,7 +146,7 @@ def _orientations(problem: Problem, target: Target, pins: MatmulSchedule) -> Seq
     single = len(problem.segment.operands) == 2
     if pins.swap and not single:
         raise ScheduleError(f"{pins} is not possible: two products that share an operand cannot be swapped")
-    ways = [False, True][: 1 + (single and problem.mnk[0] <= SMALL_M)] if pins.swap is AUTO else [pins.swap]
+    ways = [pins.swap] if pins.swap is not AUTO else [False, True] if single else [False]
     found = [_orient(problem, swap, target, pins) for swap in ways]
     if isinstance(refusal := found[0], Refusal) and not isinstance(found[-1], Orientation):
         raise ScheduleError(f"{pins} is not possible on {target.name}: {refusal.reason}")
@@ -182,4 +182,6 @@ def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) 
 @functools.lru_cache(maxsize=64)
 def _cost_model(demands: Demands, target: Target, pins: MatmulSchedule) -> CostModel | Refusal:
     footprints = legal_footprints(demands, target, pins)
-    return footprints if isinstance(footprints, Refusal) else CostModel(footprints)
+    if isinstance(footprints, Refusal):
+        return footprints
+    return CostModel([(footprint, footprint.clusterings(pins)) for footprint in footprints])

@@ -44,6 +44,10 @@ def test_widths(few_sms, layout, width):
         MatmulSchedule(cta_tile=(128, 128, 32), warp_tile=(64, 64, 32)),
         MatmulSchedule(cta_tile=(128, 64, 128), stages=3),
         MatmulSchedule(cta_tile=(64, 48, 16), band=3),
+        MatmulSchedule(cta_tile=(64, 40, 64), cluster=(4, 1)),
+        MatmulSchedule(cta_tile=(128, 104, 64), cluster=(1, 3), swap=True),
+        MatmulSchedule(cta_tile=(128, 152, 64), cluster=(2, 1), swap=True, ping_pong=True),
+        MatmulSchedule(cta_tile=(64, 96, 64), split_k=2, swap=True),
     ],
     ids=str,
 )
