@@ -20,6 +20,7 @@ from benchmarks.matmuls import SWEEP, draw_case
 from fuser.schedulers.matmul import ScheduledMatmul
 from fuser.schedulers.matmul.cost import RATES, CostModel, Rates, Work
 from fuser.schedulers.matmul.hopper import HopperFootprint
+from fuser.schedulers.matmul.scheduler import work_of
 
 EPILOGUES: dict[str, Any] = {
     "none": matmul,
@@ -43,12 +44,15 @@ def experiments(count: int, seed: int) -> Iterator[tuple[Case, list[fuser.Matmul
     """Problems, each with the model's favourites and with some long shots, which show where it is too gloomy."""
     generator = random.Random(seed)
     for index in range(count):
-        layout, m, n, k = generator.choice(SWEEP) if index % 16 == 0 else draw_case(generator)
+        # Large M has the most to choose from, so half of the problems take the larger of two.
+        layout, m, n, k = max((draw_case(generator) for _ in range(1 + index % 2)), key=lambda case: case[1])
+        if index % 16 == 0:
+            layout, m, n, k = generator.choice(SWEEP)
         if index % 4 == 1:  # Models' layers mostly have rows of whole cache lines.
             layout, n, k = "TN", n // 128 * 128, k // 128 * 128
         case = generator.choice(["gelu", "residual"]) if index % 8 == 1 else "none", layout, m, n, k
         ranked = [candidate.schedule for candidate in kernel_of(case).candidates]
-        yield case, ranked[:20] + generator.sample(ranked[20:120], 16)
+        yield case, ranked[:16] + generator.sample(ranked[16:80], 14) + generator.sample(ranked[80:400], 10)
 
 
 def measure(count: int, seed: int) -> list[dict[str, Any]]:
@@ -77,7 +81,9 @@ class Sample(NamedTuple):
                 if footprint.schedule.swap == way.model.demands.swapped:
                     options.append((footprint, footprint.clusterings(footprint.schedule)))
                     times.append(time)
-            models += [(CostModel(options), way.work)] if options else []
+            models += (
+                [(CostModel(options), work_of(way.segment, way.model.demands, record["case"][2]))] if options else []
+            )
         return cls(models, np.array(times))
 
     def estimates(self, rates: Rates) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from fuser.codegen.boundary import Geometry, TensorMap
-from fuser.codegen.formats import F64, FORMATS, I64, OPERAND_FORMATS, TF32, U32, Format
+from fuser.codegen.formats import F64, FORMATS, I64, OPERAND_FORMATS, PRED, TF32, U32, Format
 from fuser.ir import Node
 from fuser.ir.dtypes import compute_dtype
 from fuser.ir.node import Constant, Number, Strided
@@ -77,6 +77,7 @@ def bind_matmul(scheduled: ScheduledMatmul) -> Launch:
     accesses, clusters = [*program.reads, *program.writes], tiles
     if isinstance(footprint, HopperFootprint):
         arguments = _tensor_maps(scheduled, footprint) | {"tiles": Fixed(U32, tiles)}
+        arguments |= {f"once_{side}": Fixed(PRED, once) for side, once in zip("ab", scheduled.read_once, strict=True)}
         accesses = [x for x in accesses if x not in footprint.mapped]
         if schedule.split_k == 1:
             clusters = min(tiles, footprint.concurrent_clusters)

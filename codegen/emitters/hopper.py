@@ -63,6 +63,7 @@ class _Block:
 
     def produce(self) -> None:
         k, p, schedule = self.k, self.p, self.schedule
+        policies = [k.let(f"{side}_policy", v.l2_policy(p[f"once_{side}"])) for side in "ab"]
         with k.loop("tile", self.first_tile, p["tiles"], self.clusters) as tile:
             batch, *corner = locate(k, p, self.design, tile, self.place)
             corner = k.unpack(["top", "left"], corner)
@@ -75,11 +76,14 @@ class _Block:
             with k.loop("k_tile", v.u32(0), p["k_tiles"]) as k_tile, self.ring.produce() as (slot, landed):
                 depth = k.let("depth", (skipped + k_tile) * schedule.cta_tile[2])
                 for part, access, matrix in zip(self.footprint.parts, self.design.operands, matrices, strict=True):
-                    self._load(part, p[f"{access.name}_map"], (corner[part.side], depth, *matrix), slot, landed)
+                    at = corner[part.side], depth, *matrix
+                    self._load(part, p[f"{access.name}_map"], at, slot, landed, policies[part.side])
         if schedule.multicast_size > 1:
             self.ring.outlive_readers()
 
-    def _load(self, part: Part, tensor_map: Value, corner: Sequence[Value], slot: Value, landed: Value) -> None:
+    def _load(
+        self, part: Part, tensor_map: Value, corner: Sequence[Value], slot: Value, landed: Value, policy: Value
+    ) -> None:
         """Blocks that need the same operand tile each fetch a share of its lines, and multicast it to the others."""
         tile, cluster, side = part.tile, self.schedule.cluster, part.side
         sharers, share = cluster[1 - side], self.place[1 - side]
@@ -93,7 +97,7 @@ class _Block:
         for panel in range(part.panels):
             to = slot + (part.offset + panel * tile.panel_bytes) + first * tile.swizzle
             at = along + panel * tile.panel_width, line + first, *corner[2:]
-            v.tma_load(to, tensor_map, at, landed, *receivers)
+            v.tma_load(to, tensor_map, at, landed, policy, *receivers)
 
     def consume(self) -> None:
         k, p, footprint, ring = self.k, self.p, self.footprint, self.ring

@@ -76,6 +76,7 @@ from fuser.codegen.vocabulary.tma import (
     barriers_init,
     commit_stores,
     fence_barrier_init,
+    l2_policy,
     prefetch_map,
     publish_to_tma,
     tma_load,

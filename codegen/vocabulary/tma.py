@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from fuser.codegen.formats import I16
+from fuser.codegen.formats import I16, U64
 from fuser.codegen.vocabulary.convert import convert
+from fuser.codegen.vocabulary.functions import where
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index, warp_sync
 from fuser.codegen.vocabulary.tile import Tile, ptx
@@ -50,14 +51,23 @@ def prefetch_map(tensor_map: Tile) -> None:
 
 
 @primitive
-def tma_load(to: Tile, tensor_map: Tile, at: Sequence[Tile], barrier: Tile, blocks: Tile | None = None) -> None:
+def l2_policy(read_once: Tile) -> Tile:
+    """Lines that will not be read again should make way for each other, and not push out what L2 already holds."""
+    first, normal = (
+        Tile.from_ptx(f"createpolicy.fractional.L2::{priority}.b64 {{out}}, 1.0;", format=U64)
+        for priority in ("evict_first", "evict_normal")
+    )
+    return where(read_once, first, normal)
+
+
+@primitive
+def tma_load(
+    to: Tile, tensor_map: Tile, at: Sequence[Tile], barrier: Tile, policy: Tile, blocks: Tile | None = None
+) -> None:
     """Copy the box whose corner is `at` into shared memory: this block's, or that of each block in a bit mask."""
     name = f"cp.async.bulk.tensor.{len(at)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
-    operands = " [{0}], [{1}, {{{2}}}], [{3}]"
-    if blocks is None:
-        ptx(f"{name}{operands};", to, tensor_map, at, barrier)
-    else:
-        ptx(f"{name}.multicast::cluster{operands}, {{4}};", to, tensor_map, at, barrier, convert(I16, blocks))
+    name, last = (name, [policy]) if blocks is None else (f"{name}.multicast::cluster", [convert(I16, blocks), policy])
+    ptx(name + ".L2::cache_hint [{0}], [{1}, {{{2}}}], [{3}], {4};", to, tensor_map, at, barrier, last)
 
 
 @primitive

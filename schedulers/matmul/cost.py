@@ -15,6 +15,8 @@ from fuser.schedulers.matmul.hopper import HopperFootprint
 Array: TypeAlias = NDArray[np.float64]
 
 BOUNDS = ("the tensor cores", "L2", "latency", "memory")
+BRIEF = 4
+"""An operand counts as read once if each element's readers lie within this fraction of a wave of each other."""
 
 
 @dataclass(frozen=True)
@@ -41,56 +43,63 @@ class Work:
 class Rates:
     """Clocks, unless stated. `python -m benchmarks.calibrate` fits them to a sweep."""
 
-    launch: float = 10700
-    cluster_launch: float = 12.4
+    launch: float = 10500
+    cluster_launch: float = 50
     """For each doubling of the cluster."""
-    first_byte: float = 0.00468
+    first_byte: float = 0.01
     """For each byte of the first stage, which nothing overlaps."""
-    multiply: float = 0.679
+    multiply: float = 0.9
     """The time of `wgmma`, or of an older card's `mma.sync`, as a multiple of the peak's."""
-    multiply_sync: float = 1.6
+    multiply_sync: float = 1.5
     """The same for `mma.sync` on Hopper."""
-    power: float = 0.239
+    power: float = 0.2
     """How much the power limit slows the products when every SM is busy."""
-    shared_byte: float = 0.00328
+    shared_byte: float = 0.004
     """For each byte that the tensor cores read from shared memory."""
-    landed_byte: float = 0.00514
+    landed_byte: float = 0.003
     """For each byte written to shared memory."""
-    step: float = 2.11
-    lone_step: float = 5.81
+    step: float = 5
+    lone_step: float = 5
     """Added to each step when no second consumer covers the first one's waits."""
-    multicast_step: float = 48.8
-    issue_byte: float = 0.000682
+    multicast_step: float = 10
+    receive_byte: float = 0.002
+    issue_byte: float = 0.009
     """For each byte that an SM asks for."""
-    l2_byte: float = 0.000102
-    """For each byte that L2 serves, to whichever SM."""
-    straddle_64: float = 1.42
-    straddle_32: float = 1.71
-    straddle_16: float = 2.77
+    issue_sharing: float = 0.8
+    """The exponent by which multicast divides that."""
+    issue_64: float = 1.15
+    issue_32: float = 1.4
+    issue_16: float = 2.2
     """The cost of lines aligned to only so many bytes, as a multiple of that of whole cache lines."""
-    padding: float = 2.98
-    """The same for lines that are out of bounds."""
-    latency: float = 1490
+    l2_byte: float = 0.00016
+    """For each byte that L2 serves, to whichever SM."""
+    serve_64: float = 1.4
+    serve_32: float = 1.7
+    serve_16: float = 2.3
+    latency: float = 1500
     memory: float = 1.5
     """Reading memory, as a multiple of the time at peak bandwidth."""
-    memory_write: float = 1.18
-    drain_byte: float = 0.000323
+    memory_once: float = 1.25
+    """The same for an operand that is read once, and so pushes nothing out of L2."""
+    memory_shared: float = 0.05
+    memory_write: float = 1.1
+    drain_byte: float = 0.0004
     tile: float = 300
     slice: float = 103
-    store: float = 5.88
+    store: float = 3
     """This and the next four are for each element of a thread, and each warp that shares its scheduler."""
     instruction: float = 1.26
     stream: float = 9.74
     scattered: float = 8.42
-    transposed: float = 12.8
-    turn: float = 0.423
+    transposed: float = 3
+    turn: float = 0.1
     """The share of a ping-pong consumer's epilogue that still delays the other's products."""
-    last_turn: float = 0.643
+    last_turn: float = 0.9
     exchange: float = 524
     exchange_byte: float = 0.0692
     exchange_block: float = 118
-    sharpness: float = 2.66
-    fetch_sharpness: float = 0.679
+    sharpness: float = 3.5
+    fetch_sharpness: float = 2
     """The exponents of the norms that combine overlapping costs. Infinity would take their maximum."""
 
 
@@ -133,16 +142,21 @@ class CostModel:
         latency = rates.latency / (self._stages - 1) * np.ceil(clusters / self._slots) / waves
 
         filled = work.m / (down * self._m * self._down), work.n / (across * self._columns * self._across)
-        issued = self._issued_bytes(work, rates, filled) * np.minimum(1, work.k / (steps * self._k * self._split))
+        issued, served = self._fetched_bytes(work, rates, filled)
         result_bytes = work.batch * work.m * work.n * sum(x.dtype.itemsize for x in self.demands.full)
         # The last wave's results drain after its mainloop. Earlier ones compete with the operands.
-        moved = rates.memory * sum(x.bytes for x in work.operands) + rates.memory_write * result_bytes * (1 - 1 / waves)
+        moved = rates.memory_write * result_bytes * (1 - 1 / waves)
+        for operand, readers in zip(work.operands, (across, down), strict=True):
+            once = (waves == 1) | (BRIEF * readers <= slots)
+            moved += operand.bytes * np.where(
+                once, rates.memory_once + rates.memory_shared * (readers > 1), rates.memory
+            )
         memory = moved / target.bandwidth * target.clock / (clusters * steps)
         arithmetic, epilogue = self._arithmetic(rates), self._epilogue(work, rates)
 
         def wave(active: Array) -> tuple[Array, list[Array]]:
             power = 1 + rates.power * active * size / target.sms
-            fetch = _overlap([rates.issue_byte * issued, rates.l2_byte * active * size * issued], rates.fetch_sharpness)
+            fetch = _overlap([issued, rates.l2_byte * active * size * served], rates.fetch_sharpness)
             costs = [arithmetic * power, fetch, latency, memory * active]
             mainloop = steps * _overlap(costs, rates.sharpness)
             turns = _overlap([mainloop + rates.turn * epilogue, (mainloop + epilogue) / 2], 8)
@@ -167,15 +181,21 @@ class CostModel:
         alone, multicast = self._ping_pong + (self._consumers == 1), np.log2(self._down * self._across)
         return _overlap([multiply, shared], 4) + rates.step + rates.lone_step * alone + rates.multicast_step * multicast
 
-    def _issued_bytes(self, work: Work, rates: Rates, filled: Sequence[Array]) -> Array:
-        """What one block asks of L2 for one stage. `filled` is the tiles' share that is in bounds, for each axis."""
-        straddles, total = np.array([rates.straddle_16, rates.straddle_32, rates.straddle_64, 1]), np.zeros(len(self))
+    def _fetched_bytes(self, work: Work, rates: Rates, filled: Sequence[Array]) -> tuple[Array, Array]:
+        """For one stage: the clocks that a block takes to fetch it, and the bytes that L2 serves for that.
+
+        `filled` is the share of the tiles that is in bounds, along each axis.
+        """
+        for_block = np.array([rates.issue_16, rates.issue_32, rates.issue_64, 1])
+        for_l2 = np.array([rates.serve_16, rates.serve_32, rates.serve_64, 1])
+        clocks, served = rates.receive_byte * (self._a_bytes + self._b_bytes), np.zeros(len(self))
         sides = zip((self._a_bytes, self._b_bytes), (self._m, self._columns), (self._across, self._down), strict=True)
         for side, (tile_bytes, extent, sharers) in enumerate(sides):
             step = 128 if self.demands.k_major[side] else (extent * self.demands.dtype.itemsize).astype(np.int64)
-            straddle = straddles[np.log2(np.gcd(step, work.operands[side].alignment) // 16).astype(np.intp)]
-            total += tile_bytes * (filled[side] * straddle + (1 - filled[side]) * rates.padding) / sharers
-        return total
+            alignment = np.log2(np.gcd(step, work.operands[side].alignment) // 16).astype(np.intp)
+            clocks += rates.issue_byte * tile_bytes * for_block[alignment] / sharers**rates.issue_sharing
+            served += tile_bytes * filled[side] * for_l2[alignment] / sharers
+        return clocks, served
 
     def _epilogue(self, work: Work, rates: Rates) -> Array:
         per_thread = self._warp_m * self._warp_n / self.demands.products / (128 if self._uses_wgmma else 32)
@@ -219,4 +239,4 @@ def choose_band(footprint: Footprint, work: Work) -> int:
     s, at_once = footprint.schedule, footprint.concurrent_clusters
     down, across = cluster_counts(footprint, work.m, work.n)
     square = math.sqrt(at_once * (s.cta_tile[1] * s.cluster[1]) / (s.cta_tile[0] * s.cluster[0]))
-    return ceil_div(down, max(1, round(down / max(square, at_once / across))))
+    return 1 if across * square <= at_once else ceil_div(down, max(1, round(down / square)))

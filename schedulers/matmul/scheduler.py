@@ -13,7 +13,7 @@ from fuser.ir.dtypes import HALF, dtype_name
 from fuser.ir.errors import ScheduleError
 from fuser.schedulers.access import Access, TileProgram
 from fuser.schedulers.choice import AUTO, Candidate, Refusal, next_power_of_two, round_up
-from fuser.schedulers.matmul.cost import BOUNDS, CostModel, Operand, Work, choose_band, cluster_counts
+from fuser.schedulers.matmul.cost import BOUNDS, BRIEF, CostModel, Operand, Work, choose_band, cluster_counts
 from fuser.schedulers.matmul.footprint import Demands, Footprint
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.legality import legal_footprints
@@ -39,8 +39,8 @@ class Orientation:
 
     segment: Segment
     program: TileProgram
-    work: Work
     model: CostModel
+    work: Work
 
 
 class ScheduledMatmul:
@@ -71,6 +71,18 @@ class ScheduledMatmul:
     @functools.cached_property
     def candidates(self) -> tuple[Candidate[MatmulSchedule], ...]:
         return tuple(map(self._candidate, self._ranking))
+
+    @property
+    def read_once(self) -> tuple[bool, bool]:
+        """For A and for B, whether all the blocks that need an element read it at about the same time."""
+        (*batch, down, across), band = self.tile_counts, self.best.schedule.band
+        at_once = self.design.footprint.concurrent_clusters
+        spreads = min(band, down) * (across - 1) + 1, down if band >= down else down * across
+        a, b = (
+            self._tiles <= at_once or (BRIEF * spread <= at_once and all(window.strides[: len(batch)]))
+            for spread, window in zip(spreads, self.segment.windows, strict=False)
+        )
+        return a, b
 
     @property
     def candidate_count(self) -> int:
@@ -165,18 +177,22 @@ def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) 
     if isinstance(model, Refusal):
         return model
 
-    m, n, k = problem.mnk
-    sizes = (n, bucket(m)) if swap else (bucket(m), n)
+    return Orientation(segment, program, model, work_of(segment, model.demands, bucket(problem.mnk[0])))
+
+
+def work_of(segment: Segment, demands: Demands, m: int) -> Work:
+    """What the cost model is told about a problem, if its M were `m`."""
+    (a, *bs), (*batch, rows, columns) = segment.operands.values(), segment.shape
+    sizes, k = (rows, m) if demands.swapped else (m, columns), a.layout.shape[K]
     operands = []
     for side, (window, own, count) in enumerate(((a, M, 1), (bs[0], N, len(bs)))):
-        count *= math.prod(n for n, stride in zip(window.layout.shape[:M], window.strides, strict=False) if stride)
-        # Nothing here may vary within a bucket of M, as the pitch of an operand that is contiguous along M would.
-        pitch = (window.strides[own] or k) if k_major[side] else 0 if side == swap else window.strides[K]
+        count *= math.prod(n for n, stride in zip(batch, window.strides, strict=False) if stride)
+        pitch = (window.strides[own] or k) if demands.k_major[side] else window.strides[K]
         alignment = max(ALIGNMENT, math.gcd(CACHE_LINE, pitch * window.element_bytes))
         operands.append(Operand(count * sizes[side] * k * window.element_bytes, alignment))
-    ops = [node.op for node in program.body.graph() if node.inputs]
+    ops = [node.op for node in segment.body.graph() if node.inputs]
     instructions = sum(FUNCTIONS[op.function].instructions if isinstance(op, Elementwise) else 1 for op in ops)
-    return Orientation(segment, program, Work(problem.batch, *sizes, k, tuple(operands), instructions), model)
+    return Work(math.prod(batch), *sizes, k, tuple(operands), instructions)
 
 
 @functools.lru_cache(maxsize=64)
