@@ -147,14 +147,16 @@ class Builder:
         return variables
 
     def assign(self, target: Value | Sequence[Value], value: Any) -> None:
-        statement = ast.Assign([expression(target)], expression(value), lineno=0)
-        self._line(ast.unparse(statement))
+        if isinstance(target, Value):
+            self._line(f"{target} = {ast.unparse(expression(value))}")
+        else:
+            self._line(f"{_bare(target)} = {_bare(value)}")
 
     def do(self, action: Value) -> None:
         self._line(str(action))
 
     def give(self, value: Any) -> None:
-        self._line(f"return {ast.unparse(expression(value))}")
+        self._line(f"return {_bare(value)}")
 
     def comment(self, text: str) -> None:
         self._line(f"# {text}")
@@ -202,6 +204,12 @@ class Builder:
 
     def _line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
+
+
+def _bare(value: Any) -> str:
+    """An expression, without the brackets that a tuple does not need in a statement."""
+    items = value if isinstance(value, tuple | list) else [value]
+    return ", ".join(ast.unparse(expression(item)) for item in items)
 
 
 def _listed(names: Sequence[str], used: int) -> str:

@@ -22,7 +22,8 @@ class Epilogue:
     ) -> None:
         self._k, self._p, self._batch = k, p, batch
         self._program, self._footprint = design.program, design.footprint
-        self._top, self._left = k.unpack(["top", "left"], (top, left))
+        self._top, self._left = k.let("top", top), k.let("left", left)
+        self._lane = k.let("lane", v.lane_index())
         self._tensors = Tensors(k, p, design.program, batch, "epilogue")
         self._held = {access: self._hold(access) for access in self._footprint.held}
         self._loaded: list[dict[Access, Value]] = []
@@ -59,7 +60,7 @@ class Epilogue:
             return self._tensors.load(access, self._whole())
         runs = ceil_div(self._footprint.consumer_tile[1], 64)
         layout = self._k.constant("ROW", call(self._k.imported("strips"), (1, 32), 2, (1, runs)))
-        return self._tensors.load(access, Region(layout, (self._top, self._left + v.lane_index() * 2), run=2))
+        return self._tensors.load(access, Region(layout, (self._top, self._left + self._lane * 2), run=2))
 
     def _load_ahead(self, count: int) -> None:
         for part in self._footprint.slices[len(self._loaded) : count]:
@@ -95,7 +96,7 @@ class Epilogue:
         return self._placed(self._k.constant("WARP_TILE", call(self._k.imported("fragment"), *shape)), 0, 0, run=2)
 
     def _placed(self, layout: Value, row: int, column: int, run: int) -> Region:
-        lane = v.lane_index()
+        lane = self._lane
         return Region(layout, (self._top + row + lane // 4, self._left + column + lane % 4 * run), run)
 
 
@@ -164,7 +165,7 @@ class HopperEpilogue(Epilogue):
             shape = (1, 32), 1, (WARP_ROWS, ceil_div(part.width, 32))
             layout = self._k.constant(f"ROWS_{part.width}", call(self._k.imported("strips"), *shape))
             tile = v.unstage_rows(places[access], FORMATS[access.dtype], layout, part.width)
-            self._tensors.store(access, tile, Region(layout, (top, left + v.lane_index()), 1, end=left + part.width))
+            self._tensors.store(access, tile, Region(layout, (top, left + self._lane), 1, end=left + part.width))
 
     def _stores_since_last_use(self, number: int) -> int:
         """Slices take the buffers in turn, starting over with each tile. A block that splits K skips some."""

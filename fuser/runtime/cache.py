@@ -6,6 +6,7 @@ import json
 import os
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
@@ -27,11 +28,17 @@ def binary_for(recipe: Recipe) -> Binary:
     if entry := load("kernel", repr(recipe)):
         ptx, cubin, report = entry
         return Binary(ptx, base64.b64decode(cubin), report)
-    from fuser.codegen.compiler import build
-
-    binary = build(recipe)
+    # numba leaves tracebacks in reference cycles. On this thread they would keep the caller's tensors alive.
+    with ThreadPoolExecutor(1) as worker:
+        binary = worker.submit(_build, recipe).result()
     save("kernel", repr(recipe), [binary.ptx, base64.b64encode(binary.cubin).decode(), binary.report])
     return binary
+
+
+def _build(recipe: Recipe) -> Binary:
+    from fuser.codegen.compiler import build
+
+    return build(recipe)
 
 
 def load(kind: str, key: str) -> Any:

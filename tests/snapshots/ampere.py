@@ -28,13 +28,13 @@ def mlp_matmul(
     tiles_down, tiles_across, band, k_tiles,
 ):
     down, across = walk_bands(block_index(), tiles_down, tiles_across, band)
-    block_top, block_left = (down * 128, across * 128)
+    block_top, block_left = down * 128, across * 128
     x = (x_start, x_row_stride, 1)
     w = (w_start, w_row_stride, 1)
-    warp_top, warp_left = (thread_index() // 32 % 2 * 64, thread_index() // 32 // 2 * 64)
+    warp_top, warp_left = thread_index() // 32 % 2 * 64, thread_index() // 32 // 2 * 64
     overlap_launches()
     smem = shared_base()
-    stage, phase = (u32(0), u32(0))
+    stage, phase = u32(0), u32(0)
     k_tile = u32(0)
     while k_tile < 2:
         copy_part_async(smem + k_tile * STAGE_BYTES, A, F16, 8, x, (block_top, k_tile * 32), (rows, depth), 128)
@@ -42,10 +42,12 @@ def mlp_matmul(
         commit_copies()
         k_tile += 1
     free = smem + 32768
-    top, left = (block_top + warp_top, block_left + warp_left)
+    top = block_top + warp_top
+    left = block_left + warp_left
+    lane = lane_index()
     bias = (bias_start, 0, 1)
     out = (out_start, out_row_stride, 1)
-    bias_tile = load(F16, 2, bias, ROW, (top, left + lane_index() * 2), (rows, columns))
+    bias_tile = load(F16, 2, bias, ROW, (top, left + lane * 2), (rows, columns))
     acc = mma_zeros(MMA)
     await_copies(1)
     block_sync()
@@ -69,13 +71,13 @@ def mlp_matmul(
     await_copies(0)
     # From row 0: columns 0 to 63.
     out_tile = epilogue(take(acc, (0, 16), (0, 64)), share_row(bias_tile, SLICE_64, 0))
-    store(trade_in_quads(out_tile, SLICE_64, WIDE_64), 8, out, WIDE_64, (top + lane_index() // 4, left + lane_index() % 4 * 8), (rows, columns))
+    store(trade_in_quads(out_tile, SLICE_64, WIDE_64), 8, out, WIDE_64, (top + lane // 4, left + lane % 4 * 8), (rows, columns))
     # From row 16: columns 0 to 63.
     out_tile = epilogue(take(acc, (16, 32), (0, 64)), share_row(bias_tile, SLICE_64, 0))
-    store(trade_in_quads(out_tile, SLICE_64, WIDE_64), 8, out, WIDE_64, (top + 16 + lane_index() // 4, left + lane_index() % 4 * 8), (rows, columns))
+    store(trade_in_quads(out_tile, SLICE_64, WIDE_64), 8, out, WIDE_64, (top + 16 + lane // 4, left + lane % 4 * 8), (rows, columns))
     # From row 32: columns 0 to 63.
     out_tile = epilogue(take(acc, (32, 48), (0, 64)), share_row(bias_tile, SLICE_64, 0))
-    store(trade_in_quads(out_tile, SLICE_64, WIDE_64), 8, out, WIDE_64, (top + 32 + lane_index() // 4, left + lane_index() % 4 * 8), (rows, columns))
+    store(trade_in_quads(out_tile, SLICE_64, WIDE_64), 8, out, WIDE_64, (top + 32 + lane // 4, left + lane % 4 * 8), (rows, columns))
     # From row 48: columns 0 to 63.
     out_tile = epilogue(take(acc, (48, 64), (0, 64)), share_row(bias_tile, SLICE_64, 0))
-    store(trade_in_quads(out_tile, SLICE_64, WIDE_64), 8, out, WIDE_64, (top + 48 + lane_index() // 4, left + lane_index() % 4 * 8), (rows, columns))
+    store(trade_in_quads(out_tile, SLICE_64, WIDE_64), 8, out, WIDE_64, (top + 48 + lane // 4, left + lane % 4 * 8), (rows, columns))

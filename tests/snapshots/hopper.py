@@ -3,7 +3,7 @@
 from fuser.codegen.vocabulary import (
     F16, OperandTile, Wgmma, await_stores, await_turn, barrier_arrive, barrier_expect, barrier_wait, barriers_init,
     block_count, block_index, cluster_rendezvous, commit_stores, elect_one, f16, f32, fence_barrier_init, fragment,
-    gelu, give_turn, grow_registers, lane_index, load, next_stage, overlap_launches, prefetch_map, primitive,
+    gelu, give_turn, grow_registers, l2_policy, lane_index, load, next_stage, overlap_launches, prefetch_map, primitive,
     publish_to_tma, share_row, shared_base, shrink_registers, skip_stages, stage_tile, strips, take, tma_load,
     tma_store, u32, walk_bands, warp_index, wgmma, wgmma_retire_previous, wgmma_start, wgmma_wait,
 )
@@ -22,13 +22,15 @@ def epilogue(acc, bias):
     return f16(gelu(acc + f32(bias)))
 
 
-def mlp_matmul(x_map, w_map, out_map64, tiles, bias_start, rows, columns, tiles_down, tiles_across, band, k_tiles):
+def mlp_matmul(
+    x_map, w_map, out_map64, tiles, once_a, once_b, bias_start, rows, columns, tiles_down, tiles_across, band, k_tiles,
+):
     smem = shared_base()
     warp = warp_index()
-    stage, phase = (u32(0), u32(0))
+    stage, phase = u32(0), u32(0)
     full = smem + 229376
     empty = full + 48
-    first_tile, clusters = (block_index() // 2, block_count() // 2)
+    first_tile, clusters = block_index() // 2, block_count() // 2
     place_m = block_index() % 2
     if warp == 0:
         if elect_one():
@@ -46,10 +48,12 @@ def mlp_matmul(x_map, w_map, out_map64, tiles, bias_start, rows, columns, tiles_
         shrink_registers(40)
         if warp == 0:
             if elect_one():
+                a_policy = l2_policy(once_a)
+                b_policy = l2_policy(once_b)
                 tile = first_tile
                 while tile < tiles:
                     down, across = walk_bands(tile, tiles_down, tiles_across, band)
-                    top, left = ((down * 2 + place_m) * 128, across * 128)
+                    top, left = (down * 2 + place_m) * 128, across * 128
                     k_tile = u32(0)
                     while k_tile < k_tiles:
                         barrier_wait(empty + 8 * stage, phase ^ 1)
@@ -57,8 +61,8 @@ def mlp_matmul(x_map, w_map, out_map64, tiles, bias_start, rows, columns, tiles_
                         barrier_expect(landed, 32768)
                         slot = smem + stage * STAGE_BYTES
                         depth = k_tile * 64
-                        tma_load(slot, x_map, (depth, top), landed)
-                        tma_load(slot + 16384 + place_m * 8192, w_map, (depth, left + place_m * 64), landed, u32(3))
+                        tma_load(slot, x_map, (depth, top), landed, a_policy)
+                        tma_load(slot + 16384 + place_m * 64 * 128, w_map, (depth, left + place_m * 64), landed, b_policy, u32(3))
                         stage, phase = next_stage(stage, phase, STAGES)
                         k_tile += 1
                     tile += clusters
@@ -82,9 +86,11 @@ def mlp_matmul(x_map, w_map, out_map64, tiles, bias_start, rows, columns, tiles_
             stage, phase = next_stage(stage, phase, STAGES)
             # Under the first products: find the tile, and fetch what its epilogue reads.
             down, across = walk_bands(tile, tiles_down, tiles_across, band)
-            top, left = ((down * 2 + place_m) * 128 + warp % 4 * 16, across * 128)
+            top = (down * 2 + place_m) * 128 + warp % 4 * 16
+            left = across * 128
+            lane = lane_index()
             bias = (bias_start, 0, 1)
-            bias_tile = load(F16, 2, bias, ROW, (top, left + lane_index() * 2), (rows, columns))
+            bias_tile = load(F16, 2, bias, ROW, (top, left + lane * 2), (rows, columns))
             # One stage's products are always in flight, so each stage is released a step late.
             k_tile = u32(1)
             while k_tile < k_tiles:
