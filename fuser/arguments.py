@@ -1,6 +1,7 @@
 """Splits a call's arguments into the values that kernels take at run time and a key that holds everything else."""
 
 import numbers
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +11,10 @@ from fuser.ir.errors import ArgumentError
 from fuser.schedulers.segment import ALIGNMENT
 
 Key: TypeAlias = tuple[Any, ...]
-"""A hashable description of some values. Each item starts with a tag: `Tensor`, `float`, or the value's own type."""
+"""A hashable description of some values. Each item starts with a tag: `Tensor`, `float`, or the value's own type.
+
+A module's tag is its training flag, which traced code so often branches on.
+"""
 
 
 class TensorKey(NamedTuple):
@@ -24,6 +28,7 @@ class TensorKey(NamedTuple):
     misalignment: int
     kind: type
     negated: bool
+    requires_grad: bool
 
 
 def describe(items: Iterable[Any], values: list[Any]) -> Key:
@@ -33,7 +38,17 @@ def describe(items: Iterable[Any], values: list[Any]) -> Key:
         if isinstance(x, torch.Tensor):
             values.append(x)
             key.append(
-                (torch.Tensor, x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, type(x), x.is_neg())
+                (
+                    torch.Tensor,
+                    x.shape,
+                    x.stride(),
+                    x.dtype,
+                    x.device,
+                    x.data_ptr() % ALIGNMENT,
+                    type(x),
+                    x.is_neg(),
+                    x.requires_grad,
+                )
             )
         elif isinstance(x, float) or (isinstance(x, numbers.Real) and not isinstance(x, numbers.Integral)):
             values.append(float(x))
@@ -43,7 +58,7 @@ def describe(items: Iterable[Any], values: list[Any]) -> Key:
         elif isinstance(x, list | tuple):
             key.append((type(x), range(len(x)), describe(x, values)))
         else:
-            key.append((type(x), x))
+            key.append((x.training if isinstance(x, torch.nn.Module) else type(x), x))
     return tuple(key)
 
 
@@ -63,7 +78,7 @@ def rebuild(item: Key, name: str, make: Callable[[str, TensorKey | None], Any]) 
 def assemble(kind: Any, labels: Iterable[Any], items: Sequence[Any]) -> Any:
     """A list, tuple, named tuple or dict of `items`."""
     if issubclass(kind, dict):
-        return kind(zip(labels, items, strict=True))
+        return (kind if kind is OrderedDict else dict)(zip(labels, items, strict=True))
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 

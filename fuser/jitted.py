@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
@@ -69,7 +70,18 @@ class Jitted:
         )
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        if instance is None:
+            return self
+        bound: Any = functools.partial(self, instance)
+        bound.plan = functools.partial(self.plan, instance)
+        return bound
+
+    def __reduce__(self) -> Any:
+        """A decorated function is pickled by its name, as it would be undecorated. Nothing compiled goes along."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Jitted, (self.source, self.schedule, self.tune)
 
     def _reject_unusable(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         names = argument_names(self.source, len(args) + len(kwargs), tuple(kwargs))

@@ -47,7 +47,7 @@ FUNCTIONS = {
     **_from_torch("div", 2, Kind.FLOAT, instructions=10),
     **_from_torch("pow", 2, Kind.FLOAT, instructions=60),
     **_from_torch("neg abs relu", 1, Kind.NUMERIC),
-    **_from_torch("add sub mul maximum minimum", 2, Kind.NUMERIC),
+    **_from_torch("add sub mul maximum minimum clamp_min clamp_max", 2, Kind.NUMERIC),
     **_from_torch("floor_divide remainder", 2, Kind.NUMERIC, instructions=40),
     **_from_torch("bitwise_not", 1, Kind.BITWISE),
     **_from_torch("bitwise_and bitwise_or bitwise_xor", 2, Kind.BITWISE),
@@ -88,6 +88,9 @@ class Elementwise(Op):
     @property
     def label(self) -> str:
         return self.function
+
+    def attributes(self) -> list[str]:
+        return [f"dtype={dtype_name(self.dtype)}"] if FUNCTIONS[self.function].compares else []
 
     def operand_dtypes(self) -> list[torch.dtype]:
         """What each operand is converted to."""

@@ -48,6 +48,8 @@ def elementwise(name: str, *operands: Operand) -> Node:
     """Apply one of `FUNCTIONS` to nodes and Python numbers, such as `elementwise("add", x, 1.0)`."""
     function = find_function(name, len(operands))
     dtype = result_dtype(*(operands[1:] if name == "where" else operands))
+    if function.compares and not any(isinstance(x, Node) and not isinstance(x.op, Scalar) for x in operands):
+        dtype = torch.float64  # Python compares its own floats in full.
     if not dtype.is_floating_point:
         if name in _EXACT_ON_INTEGERS:
             return copy(as_node(operands[0], dtype))
@@ -66,6 +68,11 @@ def elementwise(name: str, *operands: Operand) -> Node:
 def as_node(x: Operand, dtype: torch.dtype) -> Node:
     """A node as it is, or a number as a constant of `dtype`."""
     return x if isinstance(x, Node) else constant(x, dtype)
+
+
+def converted(x: Operand, dtype: torch.dtype) -> Node:
+    """A node or a number, rounded to `dtype`."""
+    return cast(x, dtype) if isinstance(x, Node) else constant(x, dtype)
 
 
 def cast(x: Node, dtype: torch.dtype) -> Node:

@@ -30,6 +30,7 @@ def evaluate(fusion: Fusion, arguments: Sequence[torch.Tensor | float]) -> list[
                     del values[operand]
     # Any result may share memory with an input that is about to be overwritten.
     results = {x: values[x].clone() if fusion.updates else values[x] for x in fusion.results}
-    for destination, update in fusion.updates.items():
-        values[destination].copy_(results[update])
+    with torch.no_grad():
+        for destination, update in fusion.updates.items():
+            values[destination].copy_(results[update])
     return [results[x] for x in fusion.outputs]

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from fuser.ir import Fusion, Node
 from fuser.ir.arithmetic import Cast, Elementwise, MultiplySum
 from fuser.ir.dtypes import HALF, compute_dtype
+from fuser.ir.layouts import frame_of
 from fuser.ir.meetings import last_axis_owner
 from fuser.ir.node import Constant, Iota, Strided, View
-from fuser.schedulers.placement import Placement, frame_of, views_between
+from fuser.schedulers.placement import Placement, views_between
 from fuser.schedulers.segment import ACCUMULATORS, COUNTER, Buffer, Segment, Window, unique_name
 
 _INLINE_CONSTANTS = {0, 1, -1, 2, 0.5, float("inf"), float("-inf")}

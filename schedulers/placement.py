@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from fuser.ir import Fusion, Node
-from fuser.ir.arithmetic import Copy, MultiplySum
+from fuser.ir.arithmetic import MultiplySum
+from fuser.ir.layouts import eager_layout, frame_of
 from fuser.ir.meetings import last_axis_owner, meetings
 from fuser.ir.node import Input, Strided, View
 from fuser.ir.views import Expand, Reshape
@@ -23,11 +24,6 @@ class Home:
 
     matmul: Node
     frame: Strided
-
-
-def frame_of(layout: Strided) -> Strided:
-    """The layout with a zero stride on axes of size 1, so that equal walks compare equal."""
-    return Expand(layout.shape).apply(layout)
 
 
 def views_between(operand: Node, reader: Node) -> tuple[View, ...]:
@@ -143,21 +139,12 @@ class Placement:
             if None in reached and isinstance(node.op, Reshape):
                 self.stored.setdefault(node, _REORDERS)
             if node not in self.layouts:
-                self.layouts[node] = self._eager_layout(node)
+                reorders = isinstance(node.op, View) and node in self.stored
+                operands = [self.layouts[x] for x in node.inputs]
+                self.layouts[node] = Strided.dense(node.shape) if reorders else eager_layout(node, operands)
             if self.in_memory(node) or not node.inputs:
                 sources[node] = {self.layouts[node]}
             elif node in self.homes and not isinstance(node.op, View):
                 sources[node] = set()
             else:
                 sources[node] = {source for source in reached if source}
-
-    def _eager_layout(self, node: Node) -> Strided:
-        row_major = Strided.dense(node.shape)
-        if node.op == Copy(contiguous=True) or isinstance(node.op, MultiplySum):
-            return row_major
-        if isinstance(node.op, View):
-            return (node not in self.stored and node.op.apply(self.layouts[node.inputs[0]])) or row_major
-        for layout in (self.layouts[x] for x in node.inputs if x.shape == node.shape):
-            if all(stride or extent == 1 for extent, stride in zip(layout.shape, layout.strides, strict=True)):
-                return row_major if frame_of(layout) == frame_of(row_major) else Strided.dense(node.shape, layout.order)
-        return row_major

@@ -8,10 +8,14 @@ import networkx as nx
 from fuser.ir import Fusion, Node
 from fuser.ir.arithmetic import MultiplySum
 from fuser.ir.errors import ArgumentError
+from fuser.ir.layouts import frame_of
 from fuser.ir.node import Strided, View
 from fuser.schedulers.extraction import Extraction, Store, storage_of, window_onto
-from fuser.schedulers.placement import Placement, frame_of
+from fuser.schedulers.placement import Placement
 from fuser.schedulers.segment import Buffer, Segment, Window, copy_segment
+
+MAX_MERGED_TENSORS = 12
+"""A pointwise kernel holds a tile of each of its tensors in registers, so merging stops at about this many."""
 
 
 @dataclass(frozen=True)
@@ -104,17 +108,20 @@ def _ordered_groups(placement: Placement, buffers: Mapping[Node, Buffer], stores
 
     ordered: list[_Group] = []
     for group in nx.lexicographical_topological_sort(graph, key=lambda g: (g.matmul or g.stores[0].value).serial):
-        if ordered and _can_merge(ordered[-1], group, loads[group]):
+        if ordered and _can_merge(ordered[-1], group, loads):
             ordered[-1].stores += group.stores
+            loads[ordered[-1]] += loads[group]
         else:
             ordered.append(group)
     return ordered
 
 
-def _can_merge(first: _Group, second: _Group, loads: Sequence[tuple[Node, bool]]) -> bool:
-    if first.matmul or second.matmul:
+def _can_merge(first: _Group, second: _Group, loads: Mapping[_Group, Sequence[tuple[Node, bool]]]) -> bool:
+    if first.matmul or second.matmul or len({*loads[first], *loads[second]}) + len(first.stores) >= MAX_MERGED_TENSORS:
         return False
     layouts = [frame_of(group.stores[0].window.layout) for group in (first, second)]
     written = {store.provides for store in first.stores}
     alike = layouts[0].shape == layouts[1].shape and layouts[0].order == layouts[1].order
-    return alike and not any(node in written and (elsewhere or isinstance(node.op, View)) for node, elsewhere in loads)
+    return alike and not any(
+        node in written and (elsewhere or isinstance(node.op, View)) for node, elsewhere in loads[second]
+    )

@@ -19,11 +19,10 @@ def branches(x, w):
     return x if (x > 0)[0, 0] else w
 
 
-def stale_view(x, w):
+def partly_written(x, w):
     y = x @ w
-    row = y[0]
-    y += 1
-    return row
+    y[0].zero_()
+    return y
 
 
 def masked_assignment(x, w):
@@ -52,6 +51,7 @@ def no_launch(monkeypatch):
         (lambda x, w: x[8], IRError, "do not fit in axis 0 of `x`"),
         (lambda x, w: x.copy_(w.view(4, 16)), IRError, "cannot become"),
         (lambda x, w: x.add_(w.expand(2, 8, 8)), IRError, "add_ cannot write .* into `x`"),
+        (lambda x, w: x.chunk(0), IRError, "at least 1 chunk"),
         (lambda x, w: torch.sort(x), TraceError, "torch.sort is not an op that fuser supports"),
         (lambda x, w: x + torch.randn(8), TraceError, "torch.randn is not an op that fuser supports"),
         (lambda x, w: x.max(), TraceError, "reductions are not"),
@@ -67,9 +67,9 @@ def no_launch(monkeypatch):
         (lambda x, w: x * CAPTURED, TraceError, "mul uses a tensor of shape .* captured .* pass it as an argument"),
         (lambda x, w: x * w[0, 0].item(), TraceError, "needs the value of `w`"),
         (branches, TraceError, "branches needs the value of the result of gt .* as an `if`"),
-        (stale_view, TraceError, "after its memory was updated in place through another view"),
-        (lambda x, w: x[0].zero_(), TraceError, "zero_ writes to a view of an argument, `x`"),
-        (masked_assignment, TraceError, "only the whole of `x`"),
+        (partly_written, TraceError, "after a part of its memory was updated in place"),
+        (lambda x, w: x[0].zero_(), TraceError, "zero_ writes to a part of `x`"),
+        (masked_assignment, TraceError, "must be made of ints, slices"),
         (lambda x, w: object(), TraceError, "returns a object"),
     ],
 )
@@ -114,10 +114,15 @@ def test_updates_that_would_be_ambiguous(device, no_launch):
         accumulate(x[:8], x[4:12])
     with pytest.raises(ArgumentError, match="`total` is updated in place, so its elements must not share memory"):
         accumulate(x[0].expand(8), x[8:])
-    with pytest.raises(ArgumentError, match="`total` is updated in place, which cannot be differentiated"):
+    with pytest.raises(TraceError, match=r"updates `total` .* which cannot be differentiated"):
         accumulate(x[:8], x[8:].requires_grad_())
 
 
 def test_timing_needs_a_gpu():
     with pytest.raises(ArgumentError, match="timing needs tensors on a CUDA GPU"):
         fuser.benchmark(torch.relu, torch.ones(2))
+
+
+def test_floats_that_leave_the_reals():
+    with pytest.raises(ArgumentError, match="give a complex number"):
+        fuser.jit(lambda x, s: x * s**0.5)(torch.ones(2), -2.0)

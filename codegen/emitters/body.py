@@ -23,6 +23,8 @@ _SPELLINGS: dict[str, Callable[..., Value]] = {
     "bitwise_xor": operator.xor,
     "bitwise_not": operator.invert,
     "abs": vocabulary.absolute,
+    "clamp_min": vocabulary.maximum,  # These two differ from `maximum` and `minimum` only in their gradients.
+    "clamp_max": vocabulary.minimum,
     "pow": vocabulary.power,
     "round": vocabulary.round_even,
 }

@@ -1,30 +1,41 @@
 """Gradients of a call that ran as kernels. The backward pass recomputes the fusion through torch."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fuser.ir import Fusion, evaluate
+from fuser.ir import evaluate
+from fuser.tracing.traced import Traced
 
 
 class Recompute(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, fusion: Fusion, run: Callable[[list[Any]], list[torch.Tensor]], *values: Any) -> Any:
-        ctx.fusion, ctx.floats = fusion, [None if isinstance(x, torch.Tensor) else x for x in values]
-        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in values))
+    def forward(ctx: Any, traced: Traced, run: Callable[[list[Any]], Sequence[torch.Tensor]], *values: Any) -> Any:
+        ctx.fusion, ctx.floats = traced.fusion, [None if isinstance(x, torch.Tensor) else x for x in values]
+        saved = [
+            x.clone() if node in traced.fusion.updates else x
+            for node, x in zip(traced.fusion.inputs, values, strict=True)
+        ]
+        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in saved))
         ctx.set_materialize_grads(False)
-        return tuple(run(list(values)))
+        outputs = run(list(values))
+        ctx.mark_non_differentiable(*(y for y, flows in zip(outputs, traced.differentiable, strict=True) if not flows))
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: torch.Tensor | None) -> Any:
         higher_order, needed = torch.is_grad_enabled(), ctx.needs_input_grad[2:]
+        pure = copy.copy(ctx.fusion)
+        pure.updates = {}
         with torch.enable_grad():
             # A view of its own for each position keeps the gradients apart when one tensor was passed twice.
             values = [
-                number if x is None else x.view_as(x) for x, number in zip(ctx.saved_tensors, ctx.floats, strict=True)
+                number if x is None else x.view_as(x).requires_grad_() if is_needed else x
+                for x, number, is_needed in zip(ctx.saved_tensors, ctx.floats, needed, strict=True)
             ]
-            outputs = evaluate(ctx.fusion, values)
+            outputs = evaluate(pure, values)
         live = [(y, g) for y, g in zip(outputs, output_gradients, strict=True) if g is not None and y.requires_grad]
         if not live:
             return None, None, *[None] * len(values)

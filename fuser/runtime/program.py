@@ -26,10 +26,11 @@ class Program:
     """`make_plan` takes torch's tf32 setting. Without it the call is evaluated by torch, which records gradients."""
 
     def __init__(self, traced: Traced, make_plan: Callable[[bool], Plan] | None) -> None:
-        self._traced, self._runs_kernels = traced, make_plan is not None
-        self._differentiable = list(traced.tensors) if torch.is_grad_enabled() else []
+        self._traced, self._needs_gradients = traced, any(traced.differentiable)
         self._updated = [traced.fusion.inputs.index(x) for x in traced.fusion.updates]
         self._run: Callable[[list[Any]], Sequence[torch.Tensor]] = functools.partial(evaluate, traced.fusion)
+        # Torch differentiates its own evaluation, unless that overwrites what it would need for the backward pass.
+        self._recomputes = bool(make_plan or self._updated)
         if make_plan:
             executable = functools.cache(lambda tf32: Executable(make_plan(tf32), traced.device))
             self._run = executable(allows_tf32()).run
@@ -38,18 +39,18 @@ class Program:
                 self._run = lambda values: executable(allows_tf32()).run(values)
 
     def run(self, values: list[Any]) -> Any:
-        traced, needs_gradients = self._traced, False
+        traced = self._traced
         if traced.formulas:
-            values += [formula(values) for formula in traced.formulas]
-        for position in self._differentiable:
-            needs_gradients |= values[position].requires_grad
+            values += self._derived_floats(values)
         if self._updated:
-            self._check_updates(values, needs_gradients)
-        if forward_ad._current_level >= 0 and self._runs_kernels:
+            self._check_updates(values)
+        if forward_ad._current_level >= 0 and self._recomputes:
             self._reject_tangents(values)
-        if needs_gradients and self._runs_kernels:
-            return traced.pack(Recompute.apply(traced.fusion, self._run, *values), values)
-        outputs = self._run(values)
+        if self._needs_gradients:
+            with torch.enable_grad():  # The function may have turned gradients on for itself.
+                outputs = Recompute.apply(traced, self._run, *values) if self._recomputes else self._run(values)
+        else:
+            outputs = self._run(values)
         for position in self._updated:
             torch.autograd.graph.increment_version(values[position])
         return traced.pack(outputs, values)
@@ -64,12 +65,13 @@ class Program:
                     f"{self._name(position)} has a tangent, but kernels only have reverse-mode gradients"
                 )
 
-    def _check_updates(self, values: Sequence[Any], needs_gradients: bool) -> None:
-        if needs_gradients:
-            raise ArgumentError(
-                f"{self._name(self._updated[0])} is updated in place, which cannot be differentiated; "
-                "call the function under torch.no_grad()"
-            )
+    def _derived_floats(self, values: Sequence[Any]) -> list[float]:
+        floats = [formula(values) for formula in self._traced.formulas]
+        if any(isinstance(x, complex) for x in floats):
+            raise ArgumentError(f"the float arguments of {self._traced.fusion.name} give a complex number: {floats}")
+        return floats
+
+    def _check_updates(self, values: Sequence[Any]) -> None:
         extents = {}
         for position, tensor in self._traced.tensors.items():
             start = values[position].data_ptr()

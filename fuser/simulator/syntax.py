@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fuser.simulator.calls import inline_calls
 from fuser.simulator.errors import SimulationError
 from fuser.simulator.formats import DTYPES
 
@@ -76,7 +77,7 @@ class Kernel:
 
 
 def parse(ptx: str) -> Kernel:
-    text = COMMENT.sub("", ptx)
+    text = inline_calls(COMMENT.sub("", ptx))
     entries = list(ENTRY.finditer(text))
     if len(entries) != 1:
         raise SimulationError(f"the PTX must have one .entry, but has {len(entries)}")

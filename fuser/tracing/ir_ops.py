@@ -20,7 +20,7 @@ def fused_multiply_sum(a: torch.Tensor, b: torch.Tensor, axes: Sequence[int]) ->
     return _apply(fused_multiply_sum, {"a": a, "b": b}, axes)
 
 
-RULES[broadcast] = Rule(build.broadcast, aliases=True)
+RULES[broadcast] = Rule(build.broadcast)
 RULES[fused_multiply_sum] = Rule(build.fused_multiply_sum)
 
 

@@ -15,7 +15,7 @@ from fuser.ir.errors import IRError, TraceError
 from fuser.tracing.elementwise_ops import add, mul, scaled
 from fuser.tracing.table import lowers
 
-views = partial(lowers, aliases=True)
+views = partial(lowers, in_place=False)
 
 
 def _sizes(args: Sequence[Any], named: Sequence[int] | None = None) -> tuple[int, ...]:
@@ -32,9 +32,11 @@ def transpose(input: Node, dim0: int, dim1: int) -> Node:
 
 
 @views("movedim moveaxis")
-def movedim(input: Node, source: int, destination: int) -> Node:
-    order = list(range(input.ndim))
-    order.insert(find_axis(destination, input), order.pop(find_axis(source, input)))
+def movedim(input: Node, source: int | Sequence[int], destination: int | Sequence[int]) -> Node:
+    sources, places = ([find_axis(axis, input) for axis in _sizes([axes])] for axes in (source, destination))
+    order = [axis for axis in range(input.ndim) if axis not in sources]
+    for place, axis in sorted(zip(places, sources, strict=False)):
+        order.insert(place, axis)
     return build.permute(input, order)
 
 
@@ -45,8 +47,9 @@ def unsqueeze(input: Node, dim: int) -> Node:
 
 
 @views("squeeze")
-def squeeze(input: Node, dim: int | Sequence[int] | None = None) -> Node:
-    axes = range(input.ndim) if dim is None or not input.ndim else [find_axis(axis, input) for axis in _sizes([dim])]
+def squeeze(input: Node, *args: Any, dim: int | Sequence[int] | None = None) -> Node:
+    given = args if dim is None else [dim]
+    axes = [find_axis(axis, input) for axis in _sizes(given)] if given and input.ndim else range(input.ndim)
     return build.reshape(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
 
 
@@ -79,6 +82,13 @@ def select(input: Node, dim: int, index: int) -> Node:
     return squeeze(narrow(input, dim, index, 1), dim)
 
 
+@lowers("clone")
+def clone(input: Node, *, memory_format: torch.memory_format = torch.preserve_format) -> Node:
+    if memory_format not in (torch.preserve_format, torch.contiguous_format):
+        raise TraceError(f"clone does not support {memory_format}")
+    return build.copy(input, contiguous=memory_format == torch.contiguous_format)
+
+
 views("reshape view")(lambda input, *args, shape=None, size=None: build.reshape(input, _sizes(args, shape or size)))
 views("reshape_as view_as")(lambda input, other: build.reshape(input, other.shape))
 views("expand broadcast_to")(lambda input, *args, size=None: build.expand(input, _sizes(args, size)))
@@ -87,7 +97,7 @@ views("permute")(lambda input, *args, dims=None: build.permute(input, _sizes(arg
 views("T t H")(lambda input: build.permute(input, reversed(range(input.ndim))))
 views("mT mH")(lambda input: transpose(input, -2, -1))
 views("detach data")(lambda input: build.detach(input))
-views("contiguous")(lambda input: build.copy(input, contiguous=True))
+views("contiguous")(lambda input, memory_format=torch.contiguous_format: clone(input, memory_format=memory_format))
 views("unbind")(lambda input, dim=0: tuple(select(input, dim, i) for i in range(input.shape[find_axis(dim, input)])))
 
 
@@ -106,6 +116,8 @@ def split(input: Node, split_size_or_sections: int | Sequence[int], dim: int = 0
 @views("chunk")
 def chunk(input: Node, chunks: int, dim: int = 0) -> tuple[Node, ...]:
     extent = input.shape[find_axis(dim, input)]
+    if chunks < 1:
+        raise IRError(f"chunk needs at least 1 chunk of {input}, not {chunks}")
     return split(input, math.ceil(extent / chunks) if extent else [0] * chunks, dim)
 
 
@@ -136,13 +148,6 @@ def index(input: Node, key: Any) -> Node:
     return input
 
 
-@lowers("clone")
-def clone(input: Node, *, memory_format: torch.memory_format = torch.preserve_format) -> Node:
-    if memory_format not in (torch.preserve_format, torch.contiguous_format):
-        raise TraceError(f"clone does not support {memory_format}")
-    return build.copy(input, contiguous=memory_format == torch.contiguous_format)
-
-
 @lowers("copy_ fill_")
 def overwrite(input: Node, value: Operand, non_blocking: bool = False) -> Node:
     return full(input.shape, value, dtype=input.dtype)
@@ -153,8 +158,7 @@ lowers("zero_")(lambda input: overwrite(input, 0))
 
 @lowers("full")
 def full(size: Sequence[int], fill_value: Operand, *, dtype: torch.dtype | None = None, device: Any = None) -> Node:
-    dtype = dtype or result_dtype(fill_value)
-    value = build.cast(fill_value, dtype) if isinstance(fill_value, Node) else build.constant(fill_value, dtype)
+    value = build.converted(fill_value, dtype or result_dtype(fill_value))
     return build.copy(build.expand(value, _sizes([size])))
 
 
@@ -172,7 +176,7 @@ for _name, _value in {"zeros": 0.0, "ones": 1.0, "empty": 0.0}.items():
     lowers(_name)(lambda *args, size=None, value=_value, **options: full(_sizes(args, size), value, **options))
     lowers(f"{_name}_like")(partial(full_like, fill_value=_value))
     lowers(f"new_{_name}")(
-        lambda input, *args, value=_value, **options: new_full(input, _sizes(args), value, **options)
+        lambda input, *args, size=None, value=_value, **options: new_full(input, _sizes(args, size), value, **options)
     )
 
 

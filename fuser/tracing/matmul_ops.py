@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,11 +12,11 @@ from fuser.ir.build import Operand, elementwise
 from fuser.ir.errors import IRError, TraceError
 from fuser.tracing.elementwise_ops import add, mul, scaled, where
 from fuser.tracing.layout_ops import transpose
-from fuser.tracing.table import lowers
+from fuser.tracing.table import lowers, to_lower, to_lower_on_cuda
 
 Labels = Sequence[Hashable]
 
-products = partial(lowers, autocast="lower")
+products = partial(lowers, autocast=to_lower)
 
 
 def contract(a: Node, a_axes: Labels, b: Node, b_axes: Labels, kept: Labels, dtype: torch.dtype | None = None) -> Node:
@@ -86,10 +87,13 @@ def _add_bias(name: str, product: Node, bias: Node, operand_dtype: torch.dtype) 
     return result
 
 
-for _name, _ranks in {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1)}.items():
+for _name, _ranks in {"mm": (2, 2), "bmm": (3, 3)}.items():
     products(_name)(partial(_of_ranks, _name, _ranks))
-for _name, _ranks in {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}.items():
+for _name, _ranks in {"addmm": (2, 2), "baddbmm": (3, 3)}.items():
     products(_name)(partial(_add_product, _name, _ranks))
+lowers("mv", autocast=to_lower_on_cuda)(lambda input, vec: _of_ranks("mv", (2, 1), input, vec))
+lowers("addmv", autocast=to_lower_on_cuda)(partial(_add_product, "addmv", (2, 1)))
+lowers("dot")(lambda input, tensor: _of_ranks("dot", (1, 1), input, tensor))
 lowers("outer")(lambda input, vec2: contract(input, "i", vec2, "j", "ij"))
 
 
@@ -101,7 +105,14 @@ def linear(input: Node, weight: Node, bias: Node | None = None) -> Node:
     return product if bias is None else _add_bias("linear", product, bias, input.dtype)
 
 
-@products("einsum")
+def _to_lower_if_summing(device: str, args: Sequence[Any]) -> torch.dtype | None:
+    """Autocast only reaches an einsum through the matmul that it calls for a summed axis."""
+    inputs, arrow, output = args[0].partition("->")
+    sums = any(letter not in output if arrow else inputs.count(letter) > 1 for letter in inputs if letter.isalpha())
+    return to_lower(device, args) if sums else None
+
+
+@lowers("einsum", autocast=_to_lower_if_summing)
 def einsum(equation: str, *operands: Node) -> Node:
     """Operands are contracted in pairs, from left to right."""
     if len(operands) == 1 and isinstance(operands[0], Sequence):

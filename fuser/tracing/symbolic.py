@@ -4,46 +4,64 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 
 from fuser.ir import Node
 from fuser.ir.errors import TraceError
+from fuser.ir.node import Strided
+from fuser.tracing.memory import Memory, Views, is_detached
 
 Formula: TypeAlias = Callable[[Sequence[Any]], float]
 """Computes a float from a call's run-time values."""
 
 
-@dataclass(eq=False)
-class Memory:
-    """What a tensor and its views share. Each write through one of them outdates the others."""
-
-    writes: int = 0
-    argument: Symbolic | None = None
-
-
 class Symbolic(torch.Tensor):
-    """A tensor with a shape, a dtype and a device, whose value is a node of the fusion."""
+    """A tensor with the shape, strides, dtype and device that torch would give it, whose value is in the fusion."""
 
-    node: Node
     memory: Memory
-    writes_seen: int
+    views: Views
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def wrap(node: Node, device: torch.device, memory: Memory, strides: Sequence[int] | None = None) -> Symbolic:
-        tensor = torch.Tensor._make_wrapper_subclass(Symbolic, node.shape, strides, dtype=node.dtype, device=device)
-        tensor.node, tensor.memory, tensor.writes_seen = node, memory, memory.writes
+    def of(memory: Memory, views: Views, device: torch.device, requires_grad: bool) -> Symbolic:
+        layout = memory.layout_of(views)
+        assert layout
+        tensor = torch.Tensor._make_wrapper_subclass(
+            Symbolic, layout.shape, layout.strides, dtype=memory.node.dtype, device=device, requires_grad=requires_grad
+        )
+        tensor.memory, tensor.views = memory, views
+        memory.tensors.append(tensor)
         return tensor
+
+    def write(self, value: Node, user: str, requires_grad: bool) -> None:
+        memory = self.memory
+        if requires_grad and is_detached(self.views):
+            raise TraceError(f"{user} writes {value}, which needs a gradient, through a detached view")
+        if any(view.numel != view.inputs[0].numel for view in self.views):
+            if memory.argument:
+                raise TraceError(
+                    f"{user} writes to a part of {memory.argument}; pass that part as the argument instead"
+                )
+            # The part goes on as a tensor of its own, and the rest can no longer be read.
+            memory.partly_written = True
+            self.memory, self.views = Memory(value, Strided(value.shape, self.stride())), ()
+            self.memory.tensors.append(self)
+        else:
+            memory.write(self.views, value)
+        if is_detached(self.views) or not torch.is_grad_enabled():
+            self.memory.gradient_hidden |= any(x.requires_grad for x in memory.tensors)
+        elif requires_grad:
+            for tensor in self.memory.tensors:
+                tensor.requires_grad = not is_detached(tensor.views)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         raise TraceError(f"{func} was called on a symbolic tensor, which has no data and is only valid while tracing")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<symbolic {self.node.type}>"
+        return f"<symbolic {self.memory.read(self.views, 'repr', False).type}>"
 
     def __format__(self, spec: str) -> str:
         return repr(self)
@@ -58,7 +76,9 @@ def _on_host(name: str, reflected: bool = False) -> Callable[..., Any]:
             return getattr(torch.Tensor, f"__{'r' * reflected}{name}__")(self, *others)
         operands = (*others, self) if reflected else (self, *others)
         formulas = [x.formula if isinstance(x, SymbolicFloat) else lambda _, x=x: x for x in operands]
-        return SymbolicFloat.of(lambda values: function(*(formula(values) for formula in formulas)), self.title)
+        return SymbolicFloat.from_formula(
+            lambda values: function(*(formula(values) for formula in formulas)), self.title
+        )
 
     return method
 
@@ -68,9 +88,19 @@ class SymbolicFloat(Symbolic):
 
     formula: Formula
     title: str
+    scalar: Node | None = None
+    """Its input of the fusion, once an op has needed one."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(x, float)` answers as it would untraced."""
+        return float
+
+    def __round__(self, digits: int | None = None) -> float:
+        return float(self)  # The tracer refuses this, and explains why.
 
     @staticmethod
-    def of(formula: Formula, title: str) -> SymbolicFloat:
+    def from_formula(formula: Formula, title: str) -> SymbolicFloat:
         number = torch.Tensor._make_wrapper_subclass(SymbolicFloat, (), dtype=torch.float64)
         number.formula, number.title = formula, title
         return number

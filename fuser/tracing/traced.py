@@ -10,7 +10,8 @@ import torch
 from fuser.arguments import Key, TensorKey, assemble, common_device, rebuild
 from fuser.ir import Fusion
 from fuser.ir.errors import ArgumentError, TraceError
-from fuser.ir.node import Scalar
+from fuser.ir.node import Scalar, Strided
+from fuser.tracing.memory import Memory
 from fuser.tracing.symbolic import Formula, Symbolic, SymbolicFloat
 from fuser.tracing.tracer import Tracer
 
@@ -26,6 +27,8 @@ class Traced:
     device: torch.device
     formulas: Sequence[Formula]
     pack: Packer
+    differentiable: Sequence[bool]
+    """For each output, whether it requires a gradient."""
 
 
 def argument_names(source: Callable[..., Any] | Fusion, count: int, keywords: Sequence[str]) -> list[str]:
@@ -56,37 +59,67 @@ def trace(source: Callable[..., Any] | Fusion, key: Key, keywords: Sequence[str]
     if isinstance(source, Fusion):
         _check_against(source, found)
         single = len(source.outputs) == 1
-        return Traced(source, tensors, device, (), lambda outputs, _: outputs[0] if single else tuple(outputs))
+        records = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+        if records and source.updates:
+            raise ArgumentError(f"{title} updates its inputs, which cannot be differentiated; use torch.no_grad()")
+        differentiable = [records and x.dtype.is_floating_point for x in source.outputs]
+        return Traced(
+            source, tensors, device, (), lambda outputs, _: outputs[0] if single else tuple(outputs), differentiable
+        )
 
     tracer = Tracer(title, device, "cuda" if device.type == "meta" else device.type)
-    stand_ins: list[Symbolic] = []
 
     def stand_in(name: str, tensor: TensorKey | None) -> Symbolic:
-        stand_ins.append(tracer.tensor_argument(name, *tensor[1:4]) if tensor else tracer.float_argument(name))
-        return stand_ins[-1]
+        if tensor is None:
+            return tracer.float_argument(name)
+        return tracer.tensor_argument(
+            name, Strided(tuple(tensor.shape), tensor.strides), tensor.dtype, tensor.requires_grad
+        )
 
     values = [rebuild(item, name, stand_in) for name, item in zip(names, key, strict=True)]
     positional = len(values) - len(keywords)
     result = tracer.run(source, values[:positional], dict(zip(keywords, values[positional:], strict=True)))
-    pack = _packer(result, tracer, {id(x): position for position, x in enumerate(stand_ins)})
+    outputs: dict[Memory, int] = {}
+    pack = _packer(result, tracer, outputs)
     tracer.fusion.verify()
-    return Traced(tracer.fusion, tensors, device, tracer.formulas, pack)
+    differentiable = [any(tensor.requires_grad for tensor in memory.tensors) for memory in outputs]
+    return Traced(tracer.fusion, tensors, device, tracer.formulas, pack, differentiable)
 
 
-def _packer(result: Any, tracer: Tracer, positions: dict[int, int]) -> Packer:
-    if id(result) in positions:
-        position = positions[id(result)]
-        return lambda _, values: values[position]
+def _tensor_packer(tensor: Symbolic, tracer: Tracer, outputs: dict[Memory, int]) -> Packer:
+    """A fusion returns whole memories. Torch itself then takes the views, so it knows what they share."""
+    memory, views, fusion = tensor.memory, tensor.views, tracer.fusion
+    if memory.argument:
+        position = fusion.inputs.index(memory.argument)
+    else:
+        if memory not in outputs:
+            outputs[memory] = len(outputs)
+            fusion.add_output(memory.node)
+        position = outputs[memory]
+    is_argument = memory.argument is not None
+
+    def pack(results: Sequence[torch.Tensor], values: Sequence[Any]) -> torch.Tensor:
+        result = (values if is_argument else results)[position]
+        for view in views:
+            result = view.op.evaluate(view, [result], result.device)
+        return result
+
+    return pack
+
+
+def _packer(result: Any, tracer: Tracer, outputs: dict[Memory, int]) -> Packer:
     if isinstance(result, SymbolicFloat):
         formula = result.formula
         return lambda _, values: formula(values)
     if isinstance(result, torch.Tensor):
-        index = len(tracer.fusion.outputs)
-        tracer.fusion.add_output(tracer.node_of(result, "the return statement"))
-        return lambda outputs, _: outputs[index]
+        # An argument is returned as itself, so whatever autograd knows of it still holds.
+        with torch.set_grad_enabled(not (isinstance(result, Symbolic) and result.memory.argument)):
+            tracer.node_of(result, "the return statement")
+        assert isinstance(result, Symbolic)
+        return _tensor_packer(result, tracer, outputs)
     if isinstance(result, dict | list | tuple):
         kind, labels = type(result), list(result) if isinstance(result, dict) else []
-        packers = [_packer(x, tracer, positions) for x in (result.values() if isinstance(result, dict) else result)]
+        packers = [_packer(x, tracer, outputs) for x in (result.values() if isinstance(result, dict) else result)]
         return lambda outputs, values: assemble(kind, labels, [pack(outputs, values) for pack in packers])
     if result is None or isinstance(result, int | float | str | torch.dtype | torch.device):
         return lambda outputs, values: result

@@ -9,16 +9,19 @@ import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from fuser.ir import Fusion, Node, build
+from fuser.ir.arithmetic import Cast, Detach
 from fuser.ir.dtypes import HALF
 from fuser.ir.errors import IRError, TraceError
-from fuser.ir.node import Scalar
+from fuser.ir.layouts import eager_layout
+from fuser.ir.node import Strided
 from fuser.schedulers.segment import unique_name
 from fuser.tracing import elementwise_ops, ir_ops, layout_ops, matmul_ops  # noqa: F401  (They fill the table.)
-from fuser.tracing.symbolic import Formula, Memory, Symbolic, SymbolicFloat
+from fuser.tracing.memory import Memory, views_from
+from fuser.tracing.symbolic import Formula, Symbolic, SymbolicFloat
 from fuser.tracing.table import RULES, Rule, functions_named
 
-_METADATA = "shape dtype device ndim layout is_cuda is_cpu is_meta itemsize requires_grad dim ndimension size numel"
-_METADATA += " nelement element_size is_floating_point is_complex is_contiguous result_type __len__"
+_METADATA = "shape dtype device ndim layout is_cuda is_cpu is_meta itemsize requires_grad dim ndimension size stride"
+_METADATA += " numel nelement element_size is_floating_point is_complex is_contiguous result_type __len__"
 _ANSWERED_BY_TORCH = {function for name in _METADATA.split() for function in functions_named(name)}
 _NEEDS_A_VALUE = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
 
@@ -34,17 +37,16 @@ class Tracer(TorchFunctionMode):
         self.formulas: list[Formula] = []
         """How to compute the scalar inputs that follow the call's own values."""
         self._device, self._autocast_device = device, autocast_device
-        self._records_gradients = torch.is_grad_enabled()
+        self._layouts: dict[Node, Strided] = {}
 
-    def tensor_argument(self, name: str, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Symbolic:
-        tensor = Symbolic.wrap(self.fusion.add_input(name, shape, dtype), self._device, Memory(), strides)
-        tensor.memory.argument = tensor
-        return tensor
+    def tensor_argument(self, name: str, layout: Strided, dtype: torch.dtype, requires_grad: bool) -> Symbolic:
+        node = self.fusion.add_input(name, layout.shape, dtype)
+        return Symbolic.of(Memory(node, layout, argument=node), (), self._device, requires_grad)
 
     def float_argument(self, name: str) -> SymbolicFloat:
         position = len(self.fusion.inputs)
-        number = SymbolicFloat.of(lambda values: values[position], name)
-        number.node = self.fusion.add_scalar(name)
+        number = SymbolicFloat.from_formula(lambda values: values[position], name)
+        number.scalar = self.fusion.add_scalar(name)
         return number
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -62,45 +64,62 @@ class Tracer(TorchFunctionMode):
                 "pass it as an argument"
             )
         if isinstance(tensor, SymbolicFloat):
-            if not hasattr(tensor, "node"):
+            if tensor.scalar is None:
                 name = unique_name(f"from_{tensor.title}", {x.op.label for x in self.fusion.inputs})
-                tensor.node = self.fusion.add_scalar(name)
+                tensor.scalar = self.fusion.add_scalar(name)
                 self.formulas.append(tensor.formula)
-        elif tensor.writes_seen != tensor.memory.writes:
-            raise TraceError(f"{user} uses {tensor.node} after its memory was updated in place through another view")
-        return tensor.node
+            return tensor.scalar
+        if tensor.grad_fn is not None:
+            raise TraceError(f"{user} uses a result of {tensor.grad_fn.name()}; a fusion cannot hold a custom backward")
+        return tensor.memory.read(tensor.views, user, differentiably=tensor.requires_grad and torch.is_grad_enabled())
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         if func in _ANSWERED_BY_TORCH:
             return func(*args, **kwargs)
         if func is torch.Tensor.__setitem__:
-            return self._assign(*args)
+            part = self.__torch_function__(torch.Tensor.__getitem__, types, args[:2])
+            return self.__torch_function__(torch.Tensor.copy_, types, (part, args[2]))
         name = getattr(func, "__name__", str(func))
         if func not in RULES:
             return self._without_rule(func, name, args, kwargs)
+        if func is torch.Tensor.contiguous and args[0].is_contiguous(**kwargs):
+            return args[0]
         rule, destination = RULES[func], kwargs.pop("out", None)
         if kwargs.pop("inplace", False) or rule.in_place:
             destination = args[0]
-        result = self._build(rule, name, args, kwargs)
+        sources: dict[Node, Symbolic] = {}
+        result = self._build(rule, name, args, kwargs, sources)
         if destination is not None:
-            return self._overwrite(destination, result, name)
-        first = next(iter([*args, *kwargs.values()]), None)
+            return self._overwrite(destination, result, name, sources)
         if isinstance(result, tuple):
-            return tuple(self._wrap(node, first, rule) for node in result)
-        return self._wrap(result, first, rule)
+            return tuple(self._wrap(node, sources) for node in result)
+        return self._wrap(result, sources)
 
-    def _build(self, rule: Rule, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _build(
+        self, rule: Rule, name: str, args: Sequence[Any], kwargs: dict[str, Any], sources: dict[Node, Symbolic]
+    ) -> Any:
+        """Apply a rule, and note in `sources` which tensor each of its operands came from."""
+        autocast = self._autocast_dtype(rule, args)
+
         def unwrap(x: Any) -> Any:
-            if isinstance(x, torch.Tensor):
-                return self._autocast(self.node_of(x, name), rule)
             if isinstance(x, list | tuple):
                 return tuple(map(unwrap, x)) if isinstance(x, tuple) else list(map(unwrap, x))
-            return x.item() if isinstance(x, numpy.generic) else x
+            if not isinstance(x, torch.Tensor):
+                return x.item() if isinstance(x, numpy.generic) else x
+            node = self.node_of(x, name)
+            if isinstance(x, Symbolic) and not isinstance(x, SymbolicFloat):
+                sources.setdefault(node, x)
+                self._layouts[node] = Strided(node.shape, x.stride())
+            return (
+                build.cast(node, autocast) if autocast and node.dtype in {*HALF, torch.float32} - {autocast} else node
+            )
 
         for device in [kwargs.get("device"), *(args[1:2] if name == "to" else ())]:
             if isinstance(device, str | int | torch.device):
                 self._require_own_device(torch.device(device), name)
+        if kwargs.get("requires_grad") is False:
+            del kwargs["requires_grad"]
         try:
             return rule.build(*map(unwrap, args), **{key: unwrap(x) for key, x in kwargs.items()})
         except (TypeError, AttributeError) as error:
@@ -112,48 +131,57 @@ class Tracer(TorchFunctionMode):
         if own.type != "meta" and (device.type != own.type or device.index not in (None, own.index)):
             raise TraceError(f"{name} asks for {device}, but a fusion stays on its arguments' device, {own}")
 
-    def _autocast(self, node: Node, rule: Rule) -> Node:
-        if not rule.autocast or not torch.is_autocast_enabled(self._autocast_device) or isinstance(node.op, Scalar):
-            return node
-        if rule.autocast == "lower":
-            dtype = torch.get_autocast_dtype(self._autocast_device)
-        else:
-            dtype = torch.float32 if self._autocast_device == "cuda" else node.dtype
-        return build.cast(node, dtype) if node.dtype in (*HALF, torch.float32) and node.dtype != dtype else node
+    def _autocast_dtype(self, rule: Rule, args: Sequence[Any]) -> torch.dtype | None:
+        device = self._autocast_device
+        return rule.autocast(device, args) if rule.autocast and torch.is_autocast_enabled(device) else None
 
-    def _wrap(self, node: Node, source: Any, rule: Rule) -> Symbolic:
-        shared = rule.aliases and not isinstance(source, SymbolicFloat) and source.dtype == node.dtype
-        if shared and node is source.node:
-            return source
-        if self._records_gradients and not torch.is_grad_enabled():
+    def _wrap(self, node: Node, sources: dict[Node, Symbolic]) -> Symbolic:
+        """The tensor that torch would return: one of the sources, a view of one, or one with memory of its own."""
+        if isinstance(node.op, Cast) and node.inputs[0] in sources and node.dtype == node.inputs[0].dtype:
+            node = node.inputs[0]
+            sources[node].memory.round()
+        if node in sources:
+            return sources[node]
+        requires_grad = self._requires_grad(node, sources)
+        if not torch.is_grad_enabled() and any(x.requires_grad for x in sources.values()):
             node = build.detach(node)
-        return Symbolic.wrap(node, self._device, source.memory if shared else Memory())
+        source, views = views_from(node, sources)
+        if source in sources and sources[source].memory.layout_of((*sources[source].views, *views)):
+            return Symbolic.of(sources[source].memory, (*sources[source].views, *views), self._device, requires_grad)
+        if source in sources:  # A reshape that strides cannot express.
+            node = build.copy(node, contiguous=True)
+        return Symbolic.of(Memory(node, self._layout_of(node)), (), self._device, requires_grad)
 
-    def _overwrite(self, destination: Symbolic, value: Node, name: str) -> Symbolic:
+    def _requires_grad(self, node: Node, sources: dict[Node, Symbolic]) -> bool:
+        if node in sources:
+            return sources[node].requires_grad and torch.is_grad_enabled()
+        flows = node.dtype.is_floating_point and not isinstance(node.op, Detach)
+        return flows and any(self._requires_grad(x, sources) for x in node.inputs)
+
+    def _layout_of(self, node: Node) -> Strided:
+        if node not in self._layouts:
+            self._layouts[node] = eager_layout(node, list(map(self._layout_of, node.inputs)))
+        return self._layouts[node]
+
+    def _overwrite(self, destination: Symbolic, value: Node, name: str, sources: dict[Node, Symbolic]) -> Symbolic:
         old, memory = self.node_of(destination, name), destination.memory
-        if value is old:
-            return destination
         if value.shape != old.shape or not torch.can_cast(value.dtype, old.dtype):
             raise IRError(f"{name} cannot write {value} into {old}: the shapes must be equal and the dtype must fit")
-        if memory.argument is not None and memory.argument is not destination:
-            raise TraceError(f"{name} writes to a view of an argument, {old}; pass that view as the argument instead")
-        if memory.argument is not None or value.dtype != old.dtype:
-            value = build.cast(value, old.dtype)
-        if memory.argument is not None:
-            self.fusion.add_update(next((x for x, new in self.fusion.updates.items() if new is old), old), value)
-        memory.writes += 1
-        destination.node, destination.writes_seen = value, memory.writes
-        return destination
-
-    def _assign(self, destination: Symbolic, key: Any, value: Any) -> None:
-        if any(
-            item is not Ellipsis and (not isinstance(item, slice) or item != slice(None))
-            for item in (key if isinstance(key, tuple) else [key])
-        ):
+        if value is old:
+            return destination
+        requires_grad = self._requires_grad(value, sources)
+        if memory.argument and torch.is_grad_enabled() and (requires_grad or destination.requires_grad):
             raise TraceError(
-                f"only the whole of {destination.node} can be assigned to, as in `x[:] = y`; use torch.where"
+                f"{name} updates {memory.argument} in place, which cannot be differentiated; use torch.no_grad()"
             )
-        self.__torch_function__(torch.Tensor.copy_, (), (destination, value))
+        if not torch.is_grad_enabled():
+            value = build.detach(value)
+        if memory.argument or value.dtype != old.dtype:
+            value = build.cast(value, old.dtype)
+        destination.write(value, name, requires_grad)
+        if memory.argument:
+            self.fusion.add_update(memory.argument, memory.node)
+        return destination
 
     def _without_rule(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Let a call through if it neither takes nor makes a tensor, as `torch.no_grad` does."""

@@ -108,3 +108,12 @@ def test_readers_of_a_stored_value_see_it_rounded(device):
 
     rounded, widened = both(*operands(device, "TN", M, N, K, make=randn))
     assert torch.equal(rounded.float(), widened)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda y: y.long() // (y.long().abs() // 2 + 1), lambda y: y.double().abs() ** 1.5],
+    ids=["int64", "fp64"],
+)
+def test_arithmetic_that_compiles_to_calls(device, function):
+    check(lambda a, b: function(a @ b), *operands(device, "TN", 64, 16, K))

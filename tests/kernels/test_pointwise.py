@@ -67,7 +67,12 @@ def test_integers_stay_exact(device):
 
 def test_fp64(device):
     x = randn(device, 100, dtype=torch.float64)
-    check(lambda x: F.gelu(x).maximum(x.sigmoid()) / 3, x, rtol=1e-13, atol=1e-15)
+    check(
+        lambda x: F.gelu(x).maximum(x.sigmoid()) / 3 + x.abs() ** 1.5 + (x.trunc() * 2.0**40).sin(),
+        x,
+        rtol=1e-13,
+        atol=1e-14,
+    )
 
 
 def test_a_written_cast_rounds(device):
@@ -121,3 +126,17 @@ def test_more_than_2_to_the_32_elements(device):
 @pytest.mark.parametrize("shape", [(48, 80), (3, 34, 20), (7, 9)])
 def test_transposing_copies(device, dtype, shape):
     assert check(lambda x: x.mT.contiguous(), small_integers(device, *shape, dtype=dtype), exact=True).is_contiguous()
+
+
+def test_comparisons_that_differ_only_in_their_working_dtype(device):
+    greater, x = fuser.jit(torch.gt), torch.full((8,), 0.1, device=device)
+    for shape in ((), (1,)):
+        threshold = torch.full(shape, 0.1, dtype=torch.float64, device=device)
+        assert torch.equal(greater(x, threshold), x > threshold)
+
+
+def test_many_tensors_do_not_share_one_kernel(device):
+    xs = [small_integers(device, 64) for _ in range(24)]
+    doubled = fuser.jit(lambda xs: [x * 2 for x in xs])
+    assert 1 < len(doubled.plan(xs).kernels) < 8
+    torch.testing.assert_close(doubled(xs), doubled.source(xs))
