@@ -9,7 +9,6 @@ import torch.nn.functional as F
 
 import fuser
 from fuser import ArgumentError, IRError, TraceError
-from fuser.runtime.launcher import Launcher
 from tests.helpers import needs_gpu, small_integers
 
 CAPTURED = torch.ones(8)
@@ -31,7 +30,7 @@ def masked_assignment(x, w):
 
 @pytest.fixture
 def no_launch(monkeypatch):
-    monkeypatch.setattr(Launcher, "run", lambda *_: pytest.fail("a kernel was launched"))
+    monkeypatch.setattr("fuser.runtime.executable.packed_launch", lambda *_: pytest.fail("a kernel was launched"))
 
 
 @pytest.mark.parametrize(

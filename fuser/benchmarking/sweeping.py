@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -16,7 +14,7 @@ from fuser.benchmarking.timing import race, require_gpu
 from fuser.ir.errors import ArgumentError
 from fuser.plan import Kernel
 from fuser.runtime import cache
-from fuser.runtime.launcher import Launcher
+from fuser.runtime.launcher import Launcher, pack_float
 from fuser.schedulers import MatmulSchedule
 from fuser.schedulers.matmul import ScheduledMatmul
 from fuser.schedulers.segment import ALIGNMENT, Buffer
@@ -88,12 +86,12 @@ def sweep(
     device = require_gpu(device)
 
     segment, generator = kernel.segment, torch.Generator(device)  # The user's own random stream is left alone.
-    values = {x: _random_like(x, generator) for x in segment.buffers} | dict.fromkeys(segment.numbers.values(), 1.0)
-    slot: dict[Any, int] = {x: index for index, x in enumerate(values)}
-    contenders = {
-        rival: functools.partial(Launcher(Kernel(rival, kernel.target), slot, device).run, list(values.values()))
-        for rival in tqdm(steps, desc=f"Compiling schedules for {segment.body.name}", leave=False, delay=0.5)
-    }
+    tensors = {buffer: _random_like(buffer, generator) for buffer in segment.buffers}
+    contenders = {}
+    for rival in tqdm(steps, desc=f"Compiling schedules for {segment.body.name}", leave=False, delay=0.5):
+        launcher = Launcher(Kernel(rival, kernel.target), device)
+        varying = [*(tensors[x].data_ptr() for x in launcher.buffers), *(pack_float(1) for _ in launcher.floats)]
+        contenders[rival] = launcher.pack(torch.cuda.current_stream(device).cuda_stream, *varying)
     seconds = race(contenders, rounds, device)
     return Sweep(step.notes[0], tuple(Trial(x.best.schedule, x.best.microseconds, seconds[x] * 1e6) for x in steps))
 

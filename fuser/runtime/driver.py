@@ -60,10 +60,11 @@ class Function:
         address = ctypes.addressof(pointers)
 
         def launch(_keep_alive: object = (storage, pointers)) -> None:
-            # The calling thread may have no context yet, or another device's.
-            driver.cuCtxPushCurrent(context)
-            result = driver.cuLaunchKernelEx(config, function, address, 0)
-            driver.cuCtxPopCurrent()
+            if driver.cuCtxGetCurrent()[1] == context:
+                result = driver.cuLaunchKernelEx(config, function, address, 0)
+            else:  # The calling thread has no context yet, or another device's.
+                with _current(context):
+                    result = driver.cuLaunchKernelEx(config, function, address, 0)
             if result[0]:
                 _checked(result)
 

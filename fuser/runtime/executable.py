@@ -1,76 +1,86 @@
-"""Runs a plan. Everything that can be settled in advance is, so that a call only allocates, looks up and launches."""
+"""Runs a plan, as one generated Python function: a call only allocates, looks up and launches."""
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import torch
 
-from fuser.ir import Node
 from fuser.ir.arithmetic import MultiplySum
 from fuser.plan import Kernel, Plan
-from fuser.runtime.launcher import Launcher
+from fuser.runtime.launcher import Launcher, pack_float, packed_launch
 from fuser.schedulers.segment import Buffer, Window
 
-
-class _Step(NamedTuple):
-    allocate: list[tuple[int, Callable[[], torch.Tensor]]]
-    run: Callable[[list[Any]], None]
-    release: list[int]
+Executable: TypeAlias = Callable[[list[Any]], list[torch.Tensor]]
+"""From the values of a fusion's inputs to its outputs."""
 
 
-class Executable:
-    """A plan's kernels, loaded on a GPU or, for CPU tensors, handed to the simulator.
+def load(plan: Plan, device: torch.device) -> Executable:
+    """Load a plan's kernels on a GPU or, for CPU tensors, hand them to the simulator.
 
-    A call keeps its values in numbered slots: the arguments, then the tensors that it allocates.
+    Straight-line code takes less host time than a loop over the steps. Its text holds only numbered names:
+
+        def run(values):
+            v0, v1, = values
+            stream = current_stream(gpu)
+            v2 = c0()
+            launch(c1, stream, v0.data_ptr(), v1.data_ptr(), v2.data_ptr())()
+            return [v2]
     """
+    scope: dict[str, Any] = {"launch": packed_launch, "pack_float": pack_float, "view": _view, "gpu": device.index}
+    if device.type == "cuda":
+        scope["current_stream"] = torch._C._cuda_getCurrentRawStream
+    names: dict[Any, str] = {node: f"v{index}" for index, node in enumerate(plan.fusion.inputs)}
+    lines = [
+        f"{', '.join(names.values())}, = values",
+        f"stream = {'current_stream(gpu)' if device.type == 'cuda' else 0}",
+    ]
 
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        returned = [window.buffer for window in plan.outputs]
-        first: dict[Buffer, int] = {}
-        last: dict[Buffer, int] = {}
-        for index, buffers in enumerate([*(kernel.segment.buffers for kernel in plan.kernels), returned]):
-            for buffer in buffers:
-                first.setdefault(buffer, index)
-                last[buffer] = index
-        owned = [buffer for buffer in first if buffer.argument is None]
-        slot: dict[Any, int] = {x: i for i, x in enumerate([*plan.fusion.inputs, *owned])}
-        slot |= {buffer: buffer.argument for buffer in first if buffer.argument is not None}
+    def constant(value: object) -> str:
+        scope[name := f"c{len(scope)}"] = value
+        return name
 
-        self._steps = [_Step([], _runner(kernel, slot, device), []) for kernel in plan.kernels]
-        if len(self._steps) in (first[buffer] for buffer in owned):  # An empty result, which no kernel writes.
-            self._steps.append(_Step([], lambda values: None, []))
-        allocated_by_torch = {
-            kernel.segment.windows[-1].buffer for kernel in plan.kernels if kernel.scheduler == "torch"
-        }
-        # An intermediate lives from the kernel that writes it to the last one that reads it.
-        for buffer in owned:
-            if buffer not in allocated_by_torch:
-                shape, strides = buffer.layout.shape, buffer.layout.strides
-                allocate = functools.partial(torch.empty_strided, shape, strides, dtype=buffer.dtype, device=device)
-                self._steps[first[buffer]].allocate.append((slot[buffer], allocate))
-            if last[buffer] < len(plan.kernels):
-                self._steps[last[buffer]].release.append(slot[buffer])
-        self._blanks = [None] * len(owned)
-        self._outputs = [(slot[w.buffer], None if w.layout == w.buffer.layout else w) for w in plan.outputs]
+    def define(buffer: Buffer, expression: str | None = None) -> None:
+        if buffer.argument is not None:
+            names[buffer] = f"v{buffer.argument}"
+        elif buffer not in names:
+            shape, strides = buffer.layout.shape, buffer.layout.strides
+            allocate = functools.partial(torch.empty_strided, shape, strides, dtype=buffer.dtype, device=device)
+            names[buffer] = f"v{len(names)}"
+            lines.append(f"{names[buffer]} = {expression or f'{constant(allocate)}()'}")
 
-    def run(self, arguments: list[Any]) -> list[torch.Tensor]:
-        values, outputs = arguments + self._blanks, []
-        for allocations, run, releases in self._steps:
-            for index, allocate in allocations:
-                values[index] = allocate()
-            run(values)
-            for index in releases:
-                values[index] = None
-        for index, window in self._outputs:
-            outputs.append(values[index] if window is None else _view(values[index], window))
-        return outputs
+    last_use = {buffer: kernel for kernel in plan.kernels for buffer in kernel.segment.buffers}
+    returned = {window.buffer for window in plan.outputs}
+    for kernel in plan.kernels:
+        *operands, result = (window.buffer for window in kernel.segment.windows)
+        for buffer in operands if kernel.scheduler == "torch" else kernel.segment.buffers:
+            define(buffer)
+        if kernel.scheduler == "torch":
+            multiply = constant(functools.partial(_multiply_in_torch, kernel))
+            define(result, f"{multiply}({', '.join(names[x] for x in operands)})")
+        else:
+            lines.append(_launch_line(launcher := Launcher(kernel, device), constant(launcher), names))
+        # An intermediate lives only until the last kernel that reads it.
+        done = (x for x in kernel.segment.buffers if last_use[x] is kernel and x.argument is None and x not in returned)
+        lines += [f"del {names[x]}" for x in done]
+
+    for window in plan.outputs:
+        define(window.buffer)
+    outputs = (
+        names[w.buffer] if w.layout == w.buffer.layout else f"view({names[w.buffer]}, {constant(w)})"
+        for w in plan.outputs
+    )
+    lines.append(f"return [{', '.join(outputs)}]")
+    exec("\n    ".join(["def run(values):", *lines]), scope)
+    return scope["run"]
 
 
-def _runner(kernel: Kernel, slot: Mapping[Buffer | Node, int], device: torch.device) -> Callable[[list[Any]], None]:
-    if kernel.scheduler == "torch":
-        return functools.partial(_multiply_in_torch, kernel, slot)
-    return Launcher(kernel, slot, device).run
+def _launch_line(launcher: Launcher, name: str, names: Mapping[Any, str]) -> str:
+    varying = [
+        *(f"{names[x]}.data_ptr()" for x in launcher.buffers),
+        *(f"pack_float({names[x]})" for x in launcher.floats),
+    ]
+    return f"launch({name}, stream, {', '.join(varying)})()"
 
 
 def _view(tensor: torch.Tensor, window: Window) -> torch.Tensor:
@@ -78,9 +88,9 @@ def _view(tensor: torch.Tensor, window: Window) -> torch.Tensor:
     return tensor.as_strided(layout.shape, layout.strides, tensor.storage_offset() + layout.offset)
 
 
-def _multiply_in_torch(kernel: Kernel, slot: Mapping[Buffer | Node, int], values: list[Any]) -> None:
-    *operands, result = kernel.segment.windows
-    a, b = (_view(values[slot[window.buffer]], window) for window in operands)
-    op = MultiplySum(tuple(range(len(kernel.segment.shape), a.ndim)), result.buffer.dtype)
+def _multiply_in_torch(kernel: Kernel, *operands: torch.Tensor) -> torch.Tensor:
+    a, b = map(_view, operands, kernel.segment.operands.values())
+    result = kernel.segment.windows[-1].buffer
+    op = MultiplySum(tuple(range(len(kernel.segment.shape), a.ndim)), result.dtype)
     with torch.autocast(a.device.type, enabled=False):
-        values[slot[result.buffer]] = op.multiply(a, b).to(op.dtype).contiguous().view(result.buffer.layout.shape)
+        return op.multiply(a, b).to(op.dtype).contiguous().view(result.layout.shape)

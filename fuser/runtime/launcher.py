@@ -2,55 +2,44 @@
 
 import functools
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from fuser.codegen.binding import Address, Argument, Fixed, FloatArgument, Mapped
 from fuser.codegen.boundary import Parameter
-from fuser.ir import Node
 from fuser.plan import Kernel
 from fuser.runtime.driver import Function
-from fuser.schedulers.segment import Buffer
 
-_pack_float = struct.Struct("<d").pack
+pack_float = struct.Struct("<d").pack
+"""Floats travel as bytes, so that as keys 0.0 differs from -0.0 and NaN equals itself."""
 
 
 class Launcher:
-    """`slot` says where in a call's values each buffer and float argument is."""
-
-    def __init__(self, kernel: Kernel, slot: Mapping[Buffer | Node, int], device: torch.device) -> None:
+    def __init__(self, kernel: Kernel, device: torch.device) -> None:
         self._binary, self._geometry = kernel.binary, kernel.launch.geometry
         self._arguments = list(kernel.launch.arguments.values())
-        self._buffers = list(dict.fromkeys(x.buffer for x in self._arguments if isinstance(x, Address | Mapped)))
-        self._floats = [x.node for x in self._arguments if isinstance(x, FloatArgument)]
-        self._tensor_slots, self._float_slots = [slot[x] for x in self._buffers], [slot[x] for x in self._floats]
-        self._gpu, self._function = device.index, None
+        self.buffers = list(dict.fromkeys(x.buffer for x in self._arguments if isinstance(x, Address | Mapped)))
+        self.floats = [x.node for x in self._arguments if isinstance(x, FloatArgument)]
+        self._function = None
         if device.type == "cuda":
             overlap = kernel.target.overlaps_launches
             self._function = Function(self._binary.cubin, self._binary.entry, self._geometry, device.index, overlap)
 
-    def run(self, values: Sequence[Any]) -> None:
-        varying = [torch._C._cuda_getCurrentRawStream(self._gpu) if self._function else 0]
-        for index in self._tensor_slots:
-            varying.append(values[index].data_ptr())
-        for index in self._float_slots:
-            varying.append(_pack_float(values[index]))  # type: ignore[arg-type]  # As bytes, 0.0 differs from -0.0.
-        _packed_launch(self, *varying)()
-
     def pack(self, stream: int, *varying: Any) -> Callable[[], None]:
-        known = dict(zip([*self._buffers, *self._floats], varying, strict=True))
+        """A launch that can be repeated. `varying` has an address for each of `buffers`, then each of `floats`."""
+        known = dict(zip([*self.buffers, *self.floats], varying, strict=True))
         parameters = [_parameter(argument, known) for argument in self._arguments]
         if self._function:
             return self._function.bind(parameters, stream)
         from fuser import simulator
 
-        memory = [range(known[x], known[x] + x.layout.span * x.dtype.itemsize) for x in self._buffers]
+        memory = [range(known[x], known[x] + x.layout.span * x.dtype.itemsize) for x in self.buffers]
         return functools.partial(simulator.run, self._binary.ptx, self._geometry, parameters, memory)
 
 
-_packed_launch = functools.lru_cache(maxsize=8192)(Launcher.pack)
+packed_launch = functools.lru_cache(maxsize=8192)(Launcher.pack)
 """Torch's allocator hands out the same addresses again and again, so packed launches are kept. They hold no tensor."""
 
 

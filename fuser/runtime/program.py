@@ -12,7 +12,7 @@ from fuser.ir.arithmetic import MultiplySum
 from fuser.ir.errors import ArgumentError
 from fuser.ir.node import Strided
 from fuser.plan import Plan
-from fuser.runtime.executable import Executable
+from fuser.runtime.executable import load
 from fuser.runtime.gradients import Recompute
 from fuser.tracing.traced import Traced
 
@@ -28,18 +28,21 @@ class Program:
     def __init__(self, traced: Traced, make_plan: Callable[[bool], Plan] | None) -> None:
         self._traced, self._needs_gradients = traced, any(traced.differentiable)
         self._updated = [traced.fusion.inputs.index(x) for x in traced.fusion.updates]
+        self._is_plain = not (traced.formulas or self._updated or self._needs_gradients)
         self._run: Callable[[list[Any]], Sequence[torch.Tensor]] = functools.partial(evaluate, traced.fusion)
         # Torch differentiates its own evaluation, unless that overwrites what it would need for the backward pass.
         self._recomputes = bool(make_plan or self._updated)
         if make_plan:
-            executable = functools.cache(lambda tf32: Executable(make_plan(tf32), traced.device))
-            self._run = executable(allows_tf32()).run
+            executable = functools.cache(lambda tf32: load(make_plan(tf32), traced.device))
+            self._run = executable(allows_tf32())
             # Reading the setting takes a microsecond, so only calls that depend on it do.
             if any(isinstance(x.op, MultiplySum) and x.inputs[0].dtype == torch.float32 for x in traced.fusion.graph()):
-                self._run = lambda values: executable(allows_tf32()).run(values)
+                self._run = lambda values: executable(allows_tf32())(values)
 
     def run(self, values: list[Any]) -> Any:
         traced = self._traced
+        if self._is_plain and forward_ad._current_level < 0:
+            return traced.pack(self._run(values), values)
         if traced.formulas:
             values += self._derived_floats(values)
         if self._updated:

@@ -104,7 +104,7 @@ def _tensor_packer(tensor: Symbolic, tracer: Tracer, outputs: dict[Memory, int])
             result = view.op.evaluate(view, [result], result.device)
         return result
 
-    return pack
+    return pack if views or is_argument else lambda results, _: results[position]
 
 
 def _packer(result: Any, tracer: Tracer, outputs: dict[Memory, int]) -> Packer:

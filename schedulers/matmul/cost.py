@@ -43,63 +43,63 @@ class Work:
 class Rates:
     """Clocks, unless stated. `python -m benchmarks.calibrate` fits them to a sweep."""
 
-    launch: float = 10500
-    cluster_launch: float = 50
+    launch: float = 11200
+    cluster_launch: float = 192
     """For each doubling of the cluster."""
-    first_byte: float = 0.01
+    first_byte: float = 0.000287
     """For each byte of the first stage, which nothing overlaps."""
-    multiply: float = 0.9
+    multiply: float = 0.868
     """The time of `wgmma`, or of an older card's `mma.sync`, as a multiple of the peak's."""
     multiply_sync: float = 1.5
     """The same for `mma.sync` on Hopper."""
-    power: float = 0.2
+    power: float = 0.326
     """How much the power limit slows the products when every SM is busy."""
-    shared_byte: float = 0.004
+    shared_byte: float = 0.00508
     """For each byte that the tensor cores read from shared memory."""
-    landed_byte: float = 0.003
+    landed_byte: float = 8.84e-05
     """For each byte written to shared memory."""
-    step: float = 5
-    lone_step: float = 5
+    step: float = 0.261
+    lone_step: float = 0.459
     """Added to each step when no second consumer covers the first one's waits."""
-    multicast_step: float = 10
-    receive_byte: float = 0.002
-    issue_byte: float = 0.009
+    multicast_step: float = 0.0922
+    receive_byte: float = 0.000406
+    issue_byte: float = 0.0128
     """For each byte that an SM asks for."""
-    issue_sharing: float = 0.8
+    issue_sharing: float = 0.307
     """The exponent by which multicast divides that."""
-    issue_64: float = 1.15
-    issue_32: float = 1.4
-    issue_16: float = 2.2
+    issue_64: float = 0.511
+    issue_32: float = 0.848
+    issue_16: float = 0.974
     """The cost of lines aligned to only so many bytes, as a multiple of that of whole cache lines."""
-    l2_byte: float = 0.00016
+    l2_byte: float = 0.000177
     """For each byte that L2 serves, to whichever SM."""
-    serve_64: float = 1.4
-    serve_32: float = 1.7
-    serve_16: float = 2.3
-    latency: float = 1500
-    memory: float = 1.5
+    serve_64: float = 1.48
+    serve_32: float = 1.53
+    serve_16: float = 1.91
+    latency: float = 2000
+    memory: float = 3.25
     """Reading memory, as a multiple of the time at peak bandwidth."""
-    memory_once: float = 1.25
+    memory_once: float = 1.33
     """The same for an operand that is read once, and so pushes nothing out of L2."""
-    memory_shared: float = 0.05
-    memory_write: float = 1.1
-    drain_byte: float = 0.0004
-    tile: float = 300
-    slice: float = 103
-    store: float = 3
+    memory_shared: float = 0.232
+    memory_write: float = 0.171
+    drain_byte: float = 7.83e-05
+    tile: float = 267
+    slice: float = 100
+    store: float = 9.25
     """This and the next four are for each element of a thread, and each warp that shares its scheduler."""
-    instruction: float = 1.26
-    stream: float = 9.74
-    scattered: float = 8.42
-    transposed: float = 3
-    turn: float = 0.1
+    instruction: float = 0.39
+    stream: float = 17.9
+    scattered: float = 7.41
+    transposed: float = 4.97
+    turn: float = 0.49
     """The share of a ping-pong consumer's epilogue that still delays the other's products."""
-    last_turn: float = 0.9
-    exchange: float = 524
-    exchange_byte: float = 0.0692
-    exchange_block: float = 118
-    sharpness: float = 3.5
-    fetch_sharpness: float = 2
+    last_turn: float = 0.515
+    exchange: float = 317
+    exchange_byte: float = 0.0901
+    exchange_block: float = 54.6
+    sharpness: float = 6.99
+    fetch_sharpness: float = 1.95
     """The exponents of the norms that combine overlapping costs. Infinity would take their maximum."""
 
 
