@@ -101,7 +101,7 @@ def fit(samples: Sequence[Sample]) -> Rates:
     start = np.log(dataclasses.astuple(RATES))
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        rates, parts = Rates(*np.exp(logarithms)), [0.02 * (logarithms - start)]
+        rates, parts = Rates(*np.exp(logarithms)), [0.1 * (logarithms - start)]
         for sample in samples:
             errors = np.log(sample.estimates(rates) / sample.microseconds)
             weights = (sample.microseconds.min() / sample.microseconds) ** 3

@@ -97,6 +97,9 @@ def _tensor_maps(scheduled: ScheduledMatmul, footprint: HopperFootprint) -> dict
         box = part.tile.panel_width, footprint.share(part)
         is_tf32 = OPERAND_FORMATS[window.buffer.dtype] == TF32
         arguments |= {f"{name}_map": _mapped(window, box, part.tile.swizzle, is_tf32)} | _batch_steps(name, window)
+        if part.tile.k_major:
+            edge = box[0], footprint.last_share(part, window.layout.shape[-2])
+            arguments[f"{name}_edge"] = _mapped(window, edge, part.tile.swizzle, is_tf32)
     for access in footprint.mapped:
         window = as_stored(scheduled.segment.writes[access.name])
         for width in sorted({part.width for part in footprint.slices}):

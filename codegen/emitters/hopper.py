@@ -7,11 +7,12 @@ from typing import Any
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.emitters.epilogue import HopperEpilogue
+from fuser.codegen.emitters.feed import Feed
 from fuser.codegen.emitters.ring import BarrierRing
-from fuser.codegen.emitters.tensors import Parameters, batch_offset
+from fuser.codegen.emitters.tensors import Parameters
 from fuser.codegen.emitters.tiles import consumer_corner, locate, operand_tiles
 from fuser.codegen.formats import OPERAND_FORMATS
-from fuser.schedulers.matmul.footprint import WARP_ROWS, Part
+from fuser.schedulers.matmul.footprint import WARP_ROWS
 from fuser.schedulers.matmul.hopper import WARPGROUP, HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 
@@ -67,37 +68,19 @@ class _Block:
         with k.loop("tile", self.first_tile, p["tiles"], self.clusters) as tile:
             batch, *corner = locate(k, p, self.design, tile, self.place)
             corner = k.unpack(["top", "left"], corner)
-            matrices = [
-                [k.let(f"{x.name}_matrix", batch_offset(p, x.name, batch))] if x.batched else []
-                for x in self.design.operands
+            feeds = [
+                Feed(k, p, self.footprint, part, access, batch, corner[part.side], self.place)
+                for part, access in zip(self.footprint.parts, self.design.operands, strict=True)
             ]
+            expected = k.let("expected", v.u32(sum(feed.bytes for feed in feeds)))
             # Blocks that split K take equal numbers of stages. Whatever lies past K reads as zeros.
             skipped = v.block_index() % schedule.split_k * p["k_tiles"] if schedule.split_k > 1 else 0
-            with k.loop("k_tile", v.u32(0), p["k_tiles"]) as k_tile, self.ring.produce() as (slot, landed):
+            with k.loop("k_tile", v.u32(0), p["k_tiles"]) as k_tile, self.ring.produce(expected) as (slot, landed):
                 depth = k.let("depth", (skipped + k_tile) * schedule.cta_tile[2])
-                for part, access, matrix in zip(self.footprint.parts, self.design.operands, matrices, strict=True):
-                    at = corner[part.side], depth, *matrix
-                    self._load(part, p[f"{access.name}_map"], at, slot, landed, policies[part.side])
+                for feed, part in zip(feeds, self.footprint.parts, strict=True):
+                    feed.load(depth, slot, landed, policies[part.side])
         if schedule.multicast_size > 1:
             self.ring.outlive_readers()
-
-    def _load(
-        self, part: Part, tensor_map: Value, corner: Sequence[Value], slot: Value, landed: Value, policy: Value
-    ) -> None:
-        """Blocks that need the same operand tile each fetch a share of its lines, and multicast it to the others."""
-        tile, cluster, side = part.tile, self.schedule.cluster, part.side
-        sharers, share = cluster[1 - side], self.place[1 - side]
-        # A block's rank in its cluster is place_m + place_n * cluster[0].
-        own_step, sharer_step = (cluster[0], 1) if side else (1, cluster[0])
-        mask = sum(1 << i * sharer_step for i in range(sharers))
-        receivers = [v.u32(mask) << self.place[side] * own_step] if sharers > 1 else []
-        lines = self.footprint.share(part)
-        first = share * lines if lines * sharers == part.lines else v.minimum(share * lines, part.lines - lines)
-        line, along = corner[:2] if tile.k_major else corner[1::-1]
-        for panel in range(part.panels):
-            to = slot + (part.offset + panel * tile.panel_bytes) + first * tile.swizzle
-            at = along + panel * tile.panel_width, line + first, *corner[2:]
-            v.tma_load(to, tensor_map, at, landed, policy, *receivers)
 
     def consume(self) -> None:
         k, p, footprint, ring = self.k, self.p, self.footprint, self.ring

@@ -55,10 +55,6 @@ class BarrierRing(Ring):
 
     def __init__(self, k: Builder, footprint: HopperFootprint, smem: Value) -> None:
         super().__init__(k, footprint, smem)
-        self._bytes = sum(
-            footprint.share(part) * self._schedule.cluster[1 - part.side] * part.panels * part.tile.swizzle
-            for part in footprint.parts
-        )
         self._full = k.let("full", smem + footprint.barriers_offset)
         self._empty = k.let("empty", self._full + BARRIER_BYTES * footprint.schedule.stages)
 
@@ -71,11 +67,11 @@ class BarrierRing(Ring):
         v.fence_barrier_init()
 
     @contextmanager
-    def produce(self) -> Iterator[tuple[Value, Value]]:
-        """Claim the next stage. Yields its address and the barrier that the copies into it must report to."""
+    def produce(self, expected: Value) -> Iterator[tuple[Value, Value]]:
+        """Claim the next stage for `expected` bytes. Yields its address, and the barrier that they must report to."""
         self._await_empty()
         landed = self._k.let("landed", self._full + BARRIER_BYTES * self._stage)
-        v.barrier_expect(landed, self._bytes)
+        v.barrier_expect(landed, expected)
         yield self._k.let("slot", self.slot), landed
         self.advance()
 

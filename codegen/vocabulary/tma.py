@@ -30,7 +30,7 @@ def barrier_wait(barrier: Tile, phase: Tile) -> None:
 
 
 @primitive
-def barrier_expect(barrier: Tile, count: int) -> None:
+def barrier_expect(barrier: Tile, count: Tile) -> None:
     """Arrive, and hold the phase open until copies have delivered `count` bytes."""
     ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};", barrier, count)
 

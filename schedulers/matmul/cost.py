@@ -35,6 +35,8 @@ class Work:
     n: int
     k: int
     operands: tuple[Operand, ...]
+    result_alignment: int
+    """Of the result's rows."""
     instructions: int
     """The epilogue's arithmetic for one element."""
 
@@ -43,63 +45,68 @@ class Work:
 class Rates:
     """Clocks, unless stated. `python -m benchmarks.calibrate` fits them to a sweep."""
 
-    launch: float = 11200
-    cluster_launch: float = 192
+    launch: float = 10900
+    cluster_launch: float = 205
     """For each doubling of the cluster."""
-    first_byte: float = 0.000287
+    first_byte: float = 0.00176
     """For each byte of the first stage, which nothing overlaps."""
-    multiply: float = 0.868
+    multiply: float = 0.916
     """The time of `wgmma`, or of an older card's `mma.sync`, as a multiple of the peak's."""
     multiply_sync: float = 1.5
     """The same for `mma.sync` on Hopper."""
-    power: float = 0.326
+    power: float = 0.254
     """How much the power limit slows the products when every SM is busy."""
-    shared_byte: float = 0.00508
+    shared_byte: float = 0.00456
     """For each byte that the tensor cores read from shared memory."""
-    landed_byte: float = 8.84e-05
+    landed_byte: float = 0.000657
     """For each byte written to shared memory."""
-    step: float = 0.261
-    lone_step: float = 0.459
+    step: float = 1.86
+    lone_step: float = 2.38
     """Added to each step when no second consumer covers the first one's waits."""
-    multicast_step: float = 0.0922
-    receive_byte: float = 0.000406
-    issue_byte: float = 0.0128
+    multicast_step: float = 0.652
+    receive_byte: float = 0.00171
+    issue_byte: float = 0.0109
     """For each byte that an SM asks for."""
-    issue_sharing: float = 0.307
+    issue_sharing: float = 0.235
     """The exponent by which multicast divides that."""
-    issue_64: float = 0.511
-    issue_32: float = 0.848
-    issue_16: float = 0.974
+    issue_64: float = 0.414
+    issue_32: float = 0.926
+    issue_16: float = 1.06
     """The cost of lines aligned to only so many bytes, as a multiple of that of whole cache lines."""
-    l2_byte: float = 0.000177
+    l2_byte: float = 0.000195
     """For each byte that L2 serves, to whichever SM."""
-    serve_64: float = 1.48
-    serve_32: float = 1.53
-    serve_16: float = 1.91
-    latency: float = 2000
-    memory: float = 3.25
+    serve_64: float = 1.33
+    serve_32: float = 1.37
+    serve_16: float = 1.73
+    padding: float = 1
+    """The same for what is fetched out of bounds."""
+    latency: float = 2010
+    memory: float = 3.07
     """Reading memory, as a multiple of the time at peak bandwidth."""
-    memory_once: float = 1.33
+    memory_once: float = 1.32
     """The same for an operand that is read once, and so pushes nothing out of L2."""
-    memory_shared: float = 0.232
-    memory_write: float = 0.171
-    drain_byte: float = 7.83e-05
-    tile: float = 267
-    slice: float = 100
-    store: float = 9.25
+    memory_shared: float = 0.236
+    overfetch: float = 0.175
+    memory_write: float = 0.422
+    drain_byte: float = 0.000126
+    tile: float = 311
+    slice: float = 108
+    store: float = 4.67
     """This and the next four are for each element of a thread, and each warp that shares its scheduler."""
-    instruction: float = 0.39
-    stream: float = 17.9
-    scattered: float = 7.41
-    transposed: float = 4.97
-    turn: float = 0.49
+    instruction: float = 0.627
+    store_16: float = 6.02
+    store_64: float = 0.587
+    stream: float = 17.2
+    scattered: float = 14
+    transposed: float = 6.31
+    turn: float = 0.453
     """The share of a ping-pong consumer's epilogue that still delays the other's products."""
-    last_turn: float = 0.515
-    exchange: float = 317
-    exchange_byte: float = 0.0901
-    exchange_block: float = 54.6
+    last_turn: float = 0.533
+    exchange: float = 402
+    exchange_byte: float = 0.0822
+    exchange_block: float = 64.2
     sharpness: float = 6.99
-    fetch_sharpness: float = 1.95
+    fetch_sharpness: float = 2.59
     """The exponents of the norms that combine overlapping costs. Infinity would take their maximum."""
 
 
@@ -146,10 +153,12 @@ class CostModel:
         result_bytes = work.batch * work.m * work.n * sum(x.dtype.itemsize for x in self.demands.full)
         # The last wave's results drain after its mainloop. Earlier ones compete with the operands.
         moved = rates.memory_write * result_bytes * (1 - 1 / waves)
-        for operand, readers in zip(work.operands, (across, down), strict=True):
+        for operand, readers, overfetch in zip(work.operands, (across, down), self._overfetch(work), strict=True):
             once = (waves == 1) | (BRIEF * readers <= slots)
-            moved += operand.bytes * np.where(
-                once, rates.memory_once + rates.memory_shared * (readers > 1), rates.memory
+            moved += (
+                operand.bytes
+                * (1 + rates.overfetch * overfetch)
+                * np.where(once, rates.memory_once + rates.memory_shared * (readers > 1), rates.memory)
             )
         memory = moved / target.bandwidth * target.clock / (clusters * steps)
         arithmetic, epilogue = self._arithmetic(rates), self._epilogue(work, rates)
@@ -194,14 +203,30 @@ class CostModel:
             step = 128 if self.demands.k_major[side] else (extent * self.demands.dtype.itemsize).astype(np.int64)
             alignment = np.log2(np.gcd(step, work.operands[side].alignment) // 16).astype(np.intp)
             clocks += rates.issue_byte * tile_bytes * for_block[alignment] / sharers**rates.issue_sharing
-            served += tile_bytes * filled[side] * for_l2[alignment] / sharers
+            padding = 0 if self.demands.k_major[side] and self._uses_wgmma else rates.padding
+            served += tile_bytes * (filled[side] * for_l2[alignment] + (1 - filled[side]) * padding) / sharers
         return clocks, served
+
+    def _overfetch(self, work: Work) -> list[Array]:
+        """For each operand, the share of its cache lines that two neighbouring tiles both fetch."""
+        return [
+            (not k_major) * (1 - np.gcd(width.astype(np.int64), operand.alignment) / 128) * 128 / width
+            for k_major, operand, width in zip(self.demands.k_major, work.operands, self._widths(), strict=True)
+        ]
+
+    def _widths(self) -> tuple[Array, Array]:
+        return self._m * self.demands.dtype.itemsize, self._columns * self.demands.dtype.itemsize
 
     def _epilogue(self, work: Work, rates: Rates) -> Array:
         per_thread = self._warp_m * self._warp_n / self.demands.products / (128 if self._uses_wgmma else 32)
         sharing = np.where(self._ping_pong, 1, self._consumers / (1 if self._uses_wgmma else 4))
         per_element = rates.store + rates.instruction * work.instructions + rates.stream * self._streamed
         per_element += rates.scattered * self._scattered + rates.transposed * self._transposed
+        # Stores that end inside a sector or a cache line are slower.
+        alignment = np.gcd(
+            2 * (self._m if self.demands.swapped else self._columns).astype(np.int64), work.result_alignment
+        )
+        per_element += rates.store_16 * (alignment < 32) + rates.store_64 * (alignment < 128)
         own = (self._slices * rates.slice + per_thread * sharing * per_element) / self._split
         exchange = rates.exchange + rates.exchange_byte * 4 * self._m * self._n + rates.exchange_block * self._split
         return rates.tile + own + (self._split > 1) * exchange

@@ -150,6 +150,11 @@ class HopperFootprint(Footprint):
         """The lines of a part that one block fetches for its cluster: whole groups of 8, so shares may overlap."""
         return round_up(ceil_div(part.lines, self.schedule.cluster[1 - part.side]), 8)
 
+    def last_share(self, part: Part, extent: int) -> int:
+        """The lines of the share that holds the last of a K-major operand's `extent` lines."""
+        lines, share = (extent - 1) % part.lines + 1, self.share(part)
+        return lines - min((lines - 1) // share * share, part.lines - share)
+
     @property
     def threads(self) -> int:
         return WARPGROUP * (1 + self.schedule.consumers)
@@ -235,8 +240,16 @@ def _usual_shapes(demands: Demands) -> list[Shape]:
     line = SWIZZLE_BYTES // demands.dtype.itemsize
     widths = range(8, 257, 8) if demands.k_major[1] else (8, *range(16, 257, 16))
     sizes = [(n, line) for n in widths] + [(n, 2 * line) for n in (8, 16, 32, 48, 64)]
+    # The epilogue's inputs need registers too, most of all for the addresses of those that are not contiguous.
+    scattered = any(x.is_full and x.column_stride is None for x in demands.reads)
+    most_sums = 48 if scattered else 208 if not demands.reads else 184 if demands.swapped else 200
     roles = [(64, 64, True), (64, 64, False), (128, 64, False), (128, 128, True), (192, 64, False), (256, 128, False)]
-    return [((m, n, k), (rows, n, k), turns) for m, rows, turns in roles for n, k in sizes if m <= 128 or k == line]
+    return [
+        ((m, n, k), (rows, n, k), turns)
+        for m, rows, turns in roles
+        for n, k in sizes
+        if (m <= 128 or k == line) and rows * n <= most_sums * WARPGROUP
+    ]
 
 
 def _pinned_shapes(pins: MatmulSchedule, element_bytes: int) -> list[Shape]:

@@ -17,7 +17,7 @@ from fuser.schedulers.matmul.cost import BOUNDS, BRIEF, CostModel, Operand, Work
 from fuser.schedulers.matmul.footprint import Demands, Footprint
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.legality import legal_footprints
-from fuser.schedulers.matmul.problem import CACHE_LINE, MAX_EXTENT, K, M, N, Problem, as_lines, is_mappable
+from fuser.schedulers.matmul.problem import CACHE_LINE, MAX_EXTENT, K, M, N, Problem, as_lines, as_stored, is_mappable
 from fuser.schedulers.matmul.schedule import MatmulSchedule
 from fuser.schedulers.segment import ALIGNMENT, Segment, Window
 from fuser.schedulers.target import Target
@@ -190,9 +190,11 @@ def work_of(segment: Segment, demands: Demands, m: int) -> Work:
         pitch = (window.strides[own] or k) if demands.k_major[side] else window.strides[K]
         alignment = max(ALIGNMENT, math.gcd(CACHE_LINE, pitch * window.element_bytes))
         operands.append(Operand(count * sizes[side] * k * window.element_bytes, alignment))
+    result = as_stored(segment.windows[-1])
+    result_alignment = math.gcd(CACHE_LINE, (result.strides[-2] or result.layout.shape[-1]) * result.element_bytes)
     ops = [node.op for node in segment.body.graph() if node.inputs]
     instructions = sum(FUNCTIONS[op.function].instructions if isinstance(op, Elementwise) else 1 for op in ops)
-    return Work(math.prod(batch), *sizes, k, tuple(operands), instructions)
+    return Work(math.prod(batch), *sizes, k, tuple(operands), result_alignment, instructions)
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,0 +1,65 @@
+"""How a producer fetches one tensor's part of each stage by TMA."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from fuser.codegen import vocabulary as v
+from fuser.codegen.builder import Builder, Value
+from fuser.codegen.emitters.tensors import Parameters, batch_offset
+from fuser.schedulers.access import Access
+from fuser.schedulers.matmul.footprint import Part
+from fuser.schedulers.matmul.hopper import HopperFootprint
+
+
+class Feed:
+    """One part of the tile that starts at `index` along M or N, for the block at `place` in its cluster.
+
+    Blocks that need the same part each fetch a share of its lines, and multicast it to the others.
+    """
+
+    def __init__(
+        self,
+        k: Builder,
+        p: Parameters,
+        footprint: HopperFootprint,
+        part: Part,
+        access: Access,
+        batch: Sequence[Value],
+        index: Value,
+        place: Sequence[Any],
+    ) -> None:
+        name, cluster, side = access.name, footprint.schedule.cluster, part.side
+        self._k, self._part, self._index, self._map = k, part, index, p[f"{name}_map"]
+        self._matrix = [k.let(f"{name}_matrix", batch_offset(p, name, batch))] if access.batched else []
+        sharers, share = cluster[1 - side], footprint.share(part)
+        # A block's rank in its cluster is place_m + place_n * cluster[0].
+        own_step, sharer_step = (cluster[0], 1) if side else (1, cluster[0])
+        mask = sum(1 << i * sharer_step for i in range(sharers))
+        self._receivers = [v.u32(mask) << place[side] * own_step] if sharers > 1 else []
+        nominal, overlap = place[1 - side] * share, share * sharers - part.lines
+        self._first = k.let(f"{name}_first", v.minimum(nominal, part.lines - share)) if overlap else nominal
+
+        lines: Any = share * sharers
+        self._needed: Value | None = None
+        if part.tile.k_major:
+            # Lines past the tensor's edge only reach results that are not stored, and when many blocks ask for them
+            # they are far slower than real ones. So a second map, with a shorter box, fetches the last real share.
+            extent = p["columns" if side else "rows"]
+            lines = k.let(f"{name}_lines", v.minimum(extent - v.minimum(index, extent), part.lines))
+            self._needed = k.let(f"{name}_needed", lines > nominal)
+            self._map = k.let(f"{name}_box", v.where(lines >= self._first + share, self._map, p[f"{name}_edge"]))
+            if overlap:  # The last share that is needed at all starts early, if it would otherwise overhang.
+                last = (part.lines - 1) // share * share
+                lines = v.where(lines > last, lines + (last + share - part.lines), lines)
+        self.bytes = lines * (part.panels * part.tile.swizzle)
+        """What lands in each block for one stage."""
+
+    def load(self, depth: Value, slot: Value, landed: Value, policy: Value) -> None:
+        part, tile = self._part, self._part.tile
+        line, along = (self._index, depth) if tile.k_major else (depth, self._index)
+        with nullcontext() if self._needed is None else self._k.when(self._needed):
+            for panel in range(part.panels):
+                to = slot + (part.offset + panel * tile.panel_bytes) + self._first * tile.swizzle
+                at = along + panel * tile.panel_width, line + self._first, *self._matrix
+                v.tma_load(to, self._map, at, landed, policy, *self._receivers)
