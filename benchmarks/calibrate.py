@@ -18,8 +18,9 @@ import fuser
 from benchmarks.harness import matmul, operands
 from benchmarks.matmuls import SWEEP, draw_case
 from fuser.schedulers.matmul import ScheduledMatmul
-from fuser.schedulers.matmul.cost import RATES, CostModel, Rates, Work
-from fuser.schedulers.matmul.hopper import HopperFootprint
+from fuser.schedulers.matmul.cost import CostModel, Work
+from fuser.schedulers.matmul.legality import footprint_kind
+from fuser.schedulers.matmul.rates import RATES, Rates
 from fuser.schedulers.matmul.scheduler import work_of
 
 EPILOGUES: dict[str, Any] = {
@@ -51,8 +52,10 @@ def experiments(count: int, seed: int) -> Iterator[tuple[Case, list[fuser.Matmul
         if index % 4 == 1:  # Models' layers mostly have rows of whole cache lines.
             layout, n, k = "TN", n // 128 * 128, k // 128 * 128
         case = generator.choice(["gelu", "residual"]) if index % 8 == 1 else "none", layout, m, n, k
-        ranked = [candidate.schedule for candidate in kernel_of(case).candidates]
-        yield case, ranked[:16] + generator.sample(ranked[16:80], 14) + generator.sample(ranked[80:400], 10)
+        pins = fuser.MatmulSchedule(instruction_tile=(16, 16, 16)) if index % 8 == 7 else None
+        ranked = [candidate.schedule for candidate in kernel_of(case, pins).candidates]
+        long_shots = (ranked[12:60], 11), (ranked[60:300], 5)
+        yield case, ranked[:12] + [x for pool, n in long_shots for x in generator.sample(pool, min(n, len(pool)))]
 
 
 def measure(count: int, seed: int) -> list[dict[str, Any]]:
@@ -77,7 +80,8 @@ class Sample(NamedTuple):
         for way in kernel.step.orientations:
             options = []
             for fields, time in record["times"]:
-                footprint = HopperFootprint(fuser.MatmulSchedule(**fields), way.model.demands, kernel.target)
+                schedule = fuser.MatmulSchedule(**fields)
+                footprint = footprint_kind(schedule, kernel.target)(schedule, way.model.demands, kernel.target)
                 if footprint.schedule.swap == way.model.demands.swapped:
                     options.append((footprint, footprint.clusterings(footprint.schedule)))
                     times.append(time)

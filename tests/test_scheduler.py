@@ -42,12 +42,20 @@ def test_every_chosen_schedule_fits_its_target(m, n, k, layout, target):
     assert chosen(m, n, k, layout, schedule, target) == schedule
 
 
-@settings(max_examples=25)
-@given(sizes(20_000), sizes(20_000), sizes(20_000), layouts, st.sampled_from(["h100", "a100"]), st.booleans())
-def test_no_chosen_kernel_spills_or_serialises(m, n, k, layout, target, with_epilogue):
+@settings(max_examples=60)
+@given(sizes(20_000), sizes(20_000), sizes(20_000), layouts, st.sampled_from(["h100", "a100"]), st.integers(0, 2))
+def test_no_chosen_kernel_spills_or_serialises(m, n, k, layout, target, epilogue):
     """Serialised wgmma would be a CompileError."""
-    function = (lambda a, b: F.gelu(a @ b + b[0])) if with_epilogue else torch.mm
-    assert plan(m, n, k, layout, target=target, function=function).kernels[-1].resources.spilled_bytes == 0
+    extra = [0.5, meta(n), meta(m, n)][epilogue]
+    a, b = operands("meta", layout, m, n, k, make=lambda _, *shape, dtype: meta(*shape, dtype=dtype))
+    kernel = fuser.jit(lambda a, b, extra: F.gelu(a @ b + extra)).plan(a, b, extra, target=target).kernels[-1]
+    assert kernel.resources.spilled_bytes == 0
+
+
+@pytest.mark.parametrize("layout", ["TN", "NT"])
+def test_every_candidate_is_accepted_as_a_pin(layout):
+    for candidate in plan(200, 200, 200, layout).kernels[0].candidates[::7]:
+        assert chosen(200, 200, 200, layout, candidate.schedule) == candidate.schedule
 
 
 def test_candidates_are_ranked_and_distinct():

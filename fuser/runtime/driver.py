@@ -39,9 +39,10 @@ class Function:
         self._context = _primary_context(device)
         self._function = _load(cubin, entry, geometry.shared_bytes, device)
         self._geometry = geometry
-        self._overlap = driver.CUlaunchAttribute()
-        self._overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        self._overlap.value.programmaticStreamSerializationAllowed = overlap
+        early = driver.CUlaunchAttribute()
+        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        self._attributes = [early] if overlap else []
 
     def bind(self, parameters: Sequence[Parameter], stream: int) -> Callable[[], None]:
         """Pack one launch. The result changes nothing when called, so any thread may repeat it."""
@@ -56,7 +57,7 @@ class Function:
         config.blockDimX, config.blockDimY, config.blockDimZ = self._geometry.block
         config.sharedMemBytes = self._geometry.shared_bytes
         config.hStream = stream
-        config.attrs, config.numAttrs = [self._overlap], 1
+        config.attrs, config.numAttrs = self._attributes, len(self._attributes)
         address = ctypes.addressof(pointers)
 
         def launch(_keep_alive: object = (storage, pointers)) -> None:

@@ -74,8 +74,11 @@ class AmpereFootprint(Footprint):
 
     @property
     def natural_stages(self) -> int:
-        """Up to four, while leaving room for eight warps on an SM."""
-        return min(4, self.target.shared_bytes * min(self.threads, 256) // 256 // self.stage_bytes)
+        """Up to four, or eight small ones, while leaving room for eight warps on an SM."""
+        return min(
+            4 if self.stage_bytes >= 16384 else 8,
+            self.target.shared_bytes * min(self.threads, 256) // 256 // self.stage_bytes,
+        )
 
     @property
     def threads(self) -> int:

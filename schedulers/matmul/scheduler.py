@@ -22,6 +22,22 @@ from fuser.schedulers.matmul.schedule import MatmulSchedule
 from fuser.schedulers.segment import ALIGNMENT, Segment, Window
 from fuser.schedulers.target import Target
 
+BUCKETS = (
+    8,
+    16,
+    32,
+    64,
+    96,
+    128,
+    192,
+    256,
+    320,
+    *range(384, 1024, 128),
+    *range(1024, 2048, 256),
+    *range(2048, 4097, 512),
+)
+"""With M = 1, whose kernel can differ, these make at most 24 kernels. Each later doubling of M adds 8."""
+
 
 @dataclass(frozen=True)
 class MatmulDesign:
@@ -142,9 +158,7 @@ def refuse_matmul(dtype: torch.dtype, target: Target, tf32: bool) -> Refusal | N
 
 def bucket(m: int) -> int:
     """Round M, which varies from call to call, up to one of a few sizes, so that few schedules are ever chosen."""
-    if m <= 64:
-        return max(8, next_power_of_two(m))
-    return round_up(m, 64 if m <= 256 else 128 if m <= 1024 else max(256, next_power_of_two(m) // 32))
+    return next((size for size in BUCKETS if m <= size), round_up(m, max(1, next_power_of_two(m) // 16)))
 
 
 def _operand_access(name: str, lines: Window, footprint: Footprint) -> Access:

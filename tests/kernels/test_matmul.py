@@ -127,7 +127,6 @@ def test_rows_more_than_4_gigabytes_apart(device):
     assert torch.equal(fuser.jit(lambda a, w: a @ w + a)(a, w), (a.double() @ w.double() + a).half())
 
 
-@needs_gpu
 def test_more_batches_than_a_grid_axis_holds(device):
     check(matmul, small_integers(device, 65537, 8, 8), small_integers(device, 65537, 8, 8), exact=True)
 
