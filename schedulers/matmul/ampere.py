@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from fuser.ir.dtypes import HALF, dtype_name
 from fuser.schedulers.choice import fill
-from fuser.schedulers.matmul.footprint import REGISTER_FILE, SPARE_REGISTERS, Demands, Footprint, Verdicts
+from fuser.schedulers.matmul.footprint import REGISTER_FILE, SPARE_REGISTERS, Demands, Footprint, Part
 from fuser.schedulers.matmul.schedule import MatmulSchedule
 from fuser.schedulers.segment import ALIGNMENT
 
@@ -47,30 +47,41 @@ class AmpereFootprint(Footprint):
                 double_buffer_reads=True,
             )
 
-    def rules(self) -> Verdicts:
-        s, dtype = self.schedule, self.demands.dtype
-        cta, warp = s.cta_tile, s.warp_tile
-        yield s.instruction_tile not in INSTRUCTIONS and (
-            f"mma.sync computes {INSTRUCTIONS[0]} or {INSTRUCTIONS[1]}, not {s.instruction_tile}"
-        )
-        yield dtype not in HALF and f"mma.sync kernels take float16 and bfloat16 operands, not {dtype_name(dtype)}"
-        yield (s.cluster_size > 1 or s.ping_pong) and (
-            "clusters, split-K and ping-pong belong to wgmma kernels (sm_90a), not to mma.sync ones (sm_80)"
-        )
-        yield (warp[0] % 16 > 0 or warp[1] % 16 > 0) and f"a warp tile's M and N must be multiples of 16, not {warp}"
-        yield from self.tile_rules()
-        yield self.threads > 1024 and f"CTA tile {cta} needs {s.consumers} warps of {warp}; a block has room for 32"
-        for part in self.parts:
-            at_once = self.threads * ALIGNMENT // part.tile.swizzle
-            yield (part.lines % at_once > 0 or at_once % 8 > 0 or part.width % part.tile.panel_width > 0) and (
-                f"{self.threads} threads copy {at_once} lines of {part.tile.panel_width} at a time, which must be "
+    def instruction_fault(self) -> str | None:
+        s = self.schedule
+        if s.instruction_tile not in INSTRUCTIONS:
+            return f"mma.sync computes {INSTRUCTIONS[0]} or {INSTRUCTIONS[1]}, not {s.instruction_tile}"
+        if self.demands.dtype not in HALF:
+            return f"mma.sync kernels take float16 and bfloat16 operands, not {dtype_name(self.demands.dtype)}"
+        if s.warp_tile[0] % 16 or s.warp_tile[1] % 16:
+            return f"a warp tile's M and N must be multiples of 16, not {s.warp_tile}"
+        return None
+
+    def role_fault(self) -> str | None:
+        s = self.schedule
+        if s.cluster_size > 1 or s.ping_pong:
+            return "clusters, split-K and ping-pong belong to wgmma kernels (sm_90a), not to mma.sync ones (sm_80)"
+        if self.threads > 1024:
+            return f"CTA tile {s.cta_tile} needs {s.consumers} warps of {s.warp_tile}; a block has room for 32"
+        return None
+
+    def part_fault(self, part: Part) -> str | None:
+        at_once, panel = self.threads * ALIGNMENT // part.tile.swizzle, part.tile.panel_width
+        if part.lines % at_once or at_once % 8 or part.width % panel:
+            return (
+                f"{self.threads} threads copy {at_once} lines of {panel} at a time, which must be "
                 f"a multiple of 8 lines and divide a tile of {part.lines} lines of {part.width}"
             )
-        limit = min(255, REGISTER_FILE // self.threads)
-        yield self._needed_registers > limit and (
-            f"warp tile {warp} needs {self._needed_registers} registers a thread, {self.accumulator_registers} of "
-            f"them for sums, but each of {self.threads} threads can have {limit}"
-        )
+        return None
+
+    def register_fault(self) -> str | None:
+        if self.free_registers < 0:
+            return (
+                f"warp tile {self.schedule.warp_tile} needs {self._needed_registers} registers a thread, "
+                f"{self.accumulator_registers} of them for sums, "
+                f"but each of {self.threads} threads can have {self._limit}"
+            )
+        return None
 
     @property
     def natural_stages(self) -> int:
@@ -91,7 +102,7 @@ class AmpereFootprint(Footprint):
     @property
     def free_registers(self) -> int:
         """Enough for a bias and some scales. More would cost a resident block."""
-        return min(8, min(255, REGISTER_FILE // self.threads) - self._needed_registers)
+        return min(8, self._limit - self._needed_registers)
 
     @property
     def blocks_per_sm(self) -> int:
@@ -101,6 +112,10 @@ class AmpereFootprint(Footprint):
     @property
     def concurrent_clusters(self) -> int:
         return self.target.sms * self.blocks_per_sm
+
+    @property
+    def _limit(self) -> int:
+        return min(255, REGISTER_FILE // self.threads)
 
     @property
     def _needed_registers(self) -> int:

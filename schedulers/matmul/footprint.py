@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
@@ -24,9 +24,6 @@ WARP_ROWS = 16
 """The rows of one instruction's result that one warp holds."""
 SPARE_REGISTERS = 32
 """What a consumer needs beside its sums and operands, for addresses, loop state and one slice of the epilogue."""
-
-Verdicts: TypeAlias = Iterator[str | bool]
-"""For each rule in turn, False if it holds and otherwise what is wrong. Later rules assume the earlier ones."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +150,16 @@ class Footprint(ABC):
         """Every way worth trying to fill in what is not pinned, apart from stages, clusters and tile order."""
 
     @abstractmethod
-    def rules(self) -> Verdicts: ...
+    def instruction_fault(self) -> str | None: ...
+
+    @abstractmethod
+    def role_fault(self) -> str | None: ...
+
+    @abstractmethod
+    def part_fault(self, part: Part) -> str | None: ...
+
+    @abstractmethod
+    def register_fault(self) -> str | None: ...
 
     @property
     @abstractmethod
@@ -191,17 +197,49 @@ class Footprint(ABC):
     def of(cls, schedule: MatmulSchedule, demands: Demands, target: Target) -> Self | Refusal:
         """The schedule with its stages filled in, or the first rule that it breaks."""
         footprint = cls(schedule, demands, target)
-        for passed, verdict in enumerate(footprint.rules()):
-            if isinstance(verdict, str):
-                return Refusal(verdict, passed)
-        stages = schedule.stages or max(2, footprint.natural_stages)
-        footprint = footprint.with_fields(stages=stages)
-        if stages < 2:
-            return Refusal(f"the ring needs at least 2 stages, not {stages}", passed + 1)
-        if footprint.shared_bytes > target.shared_bytes:
-            needs = f"{stages} stages of {schedule.cta_tile} need {footprint.shared_bytes} bytes of shared memory"
-            return Refusal(f"{needs}, but a block can have {target.shared_bytes}", passed + 1)
-        return footprint
+        for passed, fault in enumerate(footprint._faults()):
+            if fault:
+                return Refusal(fault, passed)
+        return footprint._with_stages
+
+    def _faults(self) -> Iterator[str | None]:
+        """What each group of rules finds wrong. Later groups assume that the earlier ones found nothing."""
+        yield self.instruction_fault()
+        yield self._tile_fault()
+        yield self.role_fault()
+        yield from map(self.part_fault, self.parts)
+        yield self.register_fault()
+        yield self._with_stages._memory_fault()
+
+    def _tile_fault(self) -> str | None:
+        cta, warp, products = self.schedule.cta_tile, self.schedule.warp_tile, self.demands.products
+        if cta[0] % warp[0] or cta[1] % warp[1] or cta[2] != warp[2]:
+            return f"warp tile {warp} must divide CTA tile {cta}, with the same K"
+        depths = [size // self.demands.dtype.itemsize for size in (32, 64, 128, 256, 384, 512)]
+        if cta[2] not in depths:
+            return f"a tile's K must be one of {depths}, to fill swizzled lines, not {cta[2]}"
+        unit = products * (16 if self.demands.k_major[1] else self.operands[1].panel_width)
+        if products > 1 and (cta[1] % unit or warp[1] % (16 * products)):
+            return (
+                f"{products} products side by side need a CTA tile's N to be a multiple of {unit} "
+                f"and a warp tile's of {16 * products}, not {cta[1]} and {warp[1]}"
+            )
+        return None
+
+    def _memory_fault(self) -> str | None:
+        s, limit = self.schedule, self.target.shared_bytes
+        if s.stages < 2:
+            return f"the ring needs at least 2 stages, not {s.stages}"
+        if self.shared_bytes > limit:
+            return (
+                f"{s.stages} stages of {s.cta_tile} need {self.shared_bytes} bytes of shared memory, "
+                f"but a block can have {limit}"
+            )
+        return None
+
+    @cached_property
+    def _with_stages(self) -> Self:
+        return self.with_fields(stages=self.schedule.stages or max(2, self.natural_stages))
 
     def with_fields(self, **fields: Any) -> Self:
         return replace(self, schedule=replace(self.schedule, **fields))
@@ -281,22 +319,6 @@ class Footprint(ABC):
         if access.is_row:  # A warp holds a row only once, and its lanes pass the elements round when they are needed.
             return _registers(access, 2 * ceil_div(columns, 64))
         return _registers(access, 2 * rows // self.schedule.instruction_tile[0] if access.varies_by_row else 1)
-
-    def tile_rules(self) -> Verdicts:
-        """The rules that every instruction has."""
-        s, products = self.schedule, self.demands.products
-        cta, warp, b = s.cta_tile, s.warp_tile, self.operands[1]
-        yield (cta[0] % warp[0] > 0 or cta[1] % warp[1] > 0 or cta[2] != warp[2]) and (
-            f"warp tile {warp} must divide CTA tile {cta}, with the same K"
-        )
-        depths = [size // self.demands.dtype.itemsize for size in (32, 64, 128, 256, 384, 512)]
-        yield cta[2] not in depths and f"a tile's K must be one of {depths}, to fill swizzled lines, not {cta[2]}"
-        if products > 1:
-            unit = products * (16 if b.k_major else b.panel_width)
-            yield (cta[1] % unit > 0 or warp[1] % (16 * products) > 0) and (
-                f"{products} products side by side need a CTA tile's N to be a multiple of {unit} "
-                f"and a warp tile's of {16 * products}, not {cta[1]} and {warp[1]}"
-            )
 
 
 def _registers(access: Access, elements: int) -> int:

@@ -16,7 +16,6 @@ from fuser.schedulers.matmul.footprint import (
     Demands,
     Footprint,
     Part,
-    Verdicts,
 )
 from fuser.schedulers.matmul.schedule import MatmulSchedule
 
@@ -76,66 +75,67 @@ class HopperFootprint(Footprint):
         can_split = not s.ping_pong and s.multicast_size == 1 and 4 * m * n <= s.stages * self.stage_bytes
         splits = _K_SPLITS if pins.split_k is AUTO and can_split else ()
         if not (pins.cta_tile or pins.warp_tile or pins.instruction_tile):
-            # Where nothing was asked for, leave out what has never won in a sweep.
+            # Where no tile was asked for, keep the list short: a lone consumer is only there to split K.
             multicasts = () if s.consumers == 1 and pins.ping_pong is AUTO else multicasts
             splits = splits if m <= 128 and (n % 16 == 0 or n < 32) else ()
         options = [(s.cluster, s.split_k), *((cluster, 1) for cluster in multicasts), *(((1, 1), k) for k in splits)]
         return [Clustering(cluster, k, self._at_once(cluster[0] * cluster[1] * k)) for cluster, k in options]
 
-    def rules(self) -> Verdicts:
+    def instruction_fault(self) -> str | None:
+        s, depth = self.schedule, 32 // self.demands.dtype.itemsize
+        m, n, k = s.instruction_tile
+        if m != 64 or n % 8 or n > 256 or k != depth:
+            return (
+                f"wgmma computes 64 x N x {depth} with N a multiple of 8 up to 256, "
+                f"and mma.sync 16 x 16 x 16, not {s.instruction_tile}"
+            )
+        if not self.target.is_hopper:
+            return f"wgmma needs sm_90a, but the target is {self.target.arch}"
+        if not s.async_loads or s.double_buffer_reads:
+            return "wgmma reads shared memory itself, after asynchronous loads; those two fields only vary for mma.sync"
+        if s.warp_tile[0] % 64 or s.warp_tile[1] != n:
+            return f"a warp tile is a multiple of 64 rows high and one instruction ({n}) wide, not {s.warp_tile}"
+        return None
+
+    def role_fault(self) -> str | None:
         s = self.schedule
-        cta, warp, instruction = s.cta_tile, s.warp_tile, s.instruction_tile
-        depth = 32 // self.demands.dtype.itemsize
-        yield (instruction[0] != 64 or instruction[1] % 8 > 0 or instruction[1] > 256 or instruction[2] != depth) and (
-            f"wgmma computes 64 x N x {depth} with N a multiple of 8 up to 256, "
-            f"and mma.sync 16 x 16 x 16, not {instruction}"
-        )
-        yield not self.target.is_hopper and f"wgmma needs sm_90a, but the target is {self.target.arch}"
-        yield (not s.async_loads or s.double_buffer_reads) and (
-            "wgmma reads shared memory itself, after asynchronous loads; those two fields only vary for mma.sync"
-        )
-        yield (warp[0] % 64 > 0 or warp[1] != instruction[1]) and (
-            f"a warp tile is a multiple of 64 rows high and one instruction ({instruction[1]}) wide, not {warp}"
-        )
-        yield from self.tile_rules()
-        yield s.ping_pong and cta != warp and f"ping-pong consumers take whole tiles, but {warp} is part of {cta}"
-        yield s.consumers > 4 and f"CTA tile {cta} needs {s.consumers} consumers of {warp}; a block has room for 4"
-        yield s.multicast_size > MAX_CLUSTER and f"a cluster has at most {MAX_CLUSTER} blocks, not {s.cluster}"
-        yield s.split_k > MAX_CLUSTER and f"a cluster can split K at most {MAX_CLUSTER} ways, not {s.split_k}"
-        yield (
-            s.split_k > 1
-            and (s.ping_pong or s.multicast_size > 1)
-            and (
-                "blocks that split K take one tile each and share no loads, so they use neither ping-pong nor multicast"
+        if s.ping_pong and s.cta_tile != s.warp_tile:
+            return f"ping-pong consumers take whole tiles, but {s.warp_tile} is part of {s.cta_tile}"
+        if s.consumers > 4:
+            return f"CTA tile {s.cta_tile} needs {s.consumers} consumers of {s.warp_tile}; a block has room for 4"
+        if s.multicast_size > MAX_CLUSTER:
+            return f"a cluster has at most {MAX_CLUSTER} blocks, not {s.cluster}"
+        if s.split_k > MAX_CLUSTER:
+            return f"a cluster can split K at most {MAX_CLUSTER} ways, not {s.split_k}"
+        if s.split_k > 1 and (s.ping_pong or s.multicast_size > 1):
+            return (
+                "blocks that split K take one tile each and share no loads, so neither ping-pong nor multicast applies"
             )
-        )
-        for part in self.parts:
-            own = warp[part.side]
-            yield self.share(part) > 256 and f"TMA moves at most 256 lines at once, not {self.share(part)}"
-            yield (
-                own < part.tile.extent
-                and part.extent < part.tile.extent
-                and ("consumers cannot divide N between them when products lie side by side")
+        return None
+
+    def part_fault(self, part: Part) -> str | None:
+        own, panel = self.schedule.warp_tile[part.side], part.tile.panel_width
+        if self.share(part) > 256:
+            return f"TMA moves at most 256 lines at once, not {self.share(part)}"
+        if max(own, part.extent) < part.tile.extent:
+            return "consumers cannot divide N between them when products lie side by side"
+        if not part.tile.k_major and own < part.extent and own % panel:
+            return f"consumers can only divide an operand that is not K-major at multiples of {panel}, not {own}"
+        return None
+
+    def register_fault(self) -> str | None:
+        s, sums = self.schedule, self.accumulator_registers
+        if self.free_registers < 0:
+            return (
+                f"warp tile {s.warp_tile} needs {sums + SPARE_REGISTERS} registers a thread, {sums} of them for sums, "
+                f"but each of {s.consumers} consumers can have {self._registers}"
             )
-            yield (
-                not part.tile.k_major
-                and own < part.extent
-                and own % part.tile.panel_width > 0
-                and (
-                    f"consumers can only divide an operand that is not K-major "
-                    f"at multiples of {part.tile.panel_width}, not {own}"
-                )
+        if (needed := s.instruction_tile[1] // 2 + INSTRUCTION_REGISTERS) > self._launch_registers:
+            return (
+                f"ptxas needs {needed} registers a thread at launch for instruction {s.instruction_tile}, "
+                f"but a block of {self.threads} threads starts with {self._launch_registers}"
             )
-        yield self.free_registers < 0 and (
-            f"warp tile {warp} needs {self.accumulator_registers + SPARE_REGISTERS} registers a thread, "
-            f"{self.accumulator_registers} of them for sums, "
-            f"but each of {s.consumers} consumers can have {self._registers}"
-        )
-        needed = instruction[1] // 2 + INSTRUCTION_REGISTERS
-        yield needed > self._launch_registers and (
-            f"ptxas needs {needed} registers a thread at launch for instruction {instruction}, "
-            f"but a block of {self.threads} threads starts with {self._launch_registers}"
-        )
+        return None
 
     @property
     def natural_stages(self) -> int:
@@ -236,7 +236,7 @@ class HopperFootprint(Footprint):
 
 
 def _usual_shapes(demands: Demands) -> list[Shape]:
-    """The shapes that have won in sweeps. A narrow tile is bound by latency, so it may also be twice as deep."""
+    """The shapes to list when no tile is pinned. A narrow tile is bound by latency, so it may also be twice as deep."""
     line = SWIZZLE_BYTES // demands.dtype.itemsize
     widths = range(8, 257, 8) if demands.k_major[1] else (8, *range(16, 257, 16))
     sizes = [(n, line) for n in widths] + [(n, 2 * line) for n in (8, 16, 32, 48, 64)]

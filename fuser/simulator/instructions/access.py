@@ -8,6 +8,7 @@ from fuser.simulator.decoder import ORDERINGS, Decoder, Operation, do_nothing, e
 from fuser.simulator.errors import Unsupported
 from fuser.simulator.formats import DTYPES, FORMATS, INTEGERS, Array, bits_type
 from fuser.simulator.instructions.floating import FLOATS, format_of
+from fuser.simulator.instructions.warp import REDUCTIONS
 from fuser.simulator.lanes import Lanes, distinct
 from fuser.simulator.memory import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from fuser.simulator.wave import Wave
@@ -68,12 +69,7 @@ def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
 
 
 UPDATES: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCTIONS,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
