@@ -90,6 +90,11 @@ class Sample(NamedTuple):
             )
         return cls(models, np.array(times))
 
+    @property
+    def weight(self) -> float:
+        """Operands whose rows are whole cache lines are rare among random sizes, but usual in models."""
+        return 2.5 if all(operand.alignment == 128 for operand in self.models[0][1].operands) else 1
+
     def estimates(self, rates: Rates) -> np.ndarray:
         return np.concatenate([model.estimate(work, rates)[0] for model, work in self.models])
 
@@ -99,7 +104,7 @@ class Sample(NamedTuple):
 
 
 def fit(samples: Sequence[Sample]) -> Rates:
-    """Least squares on logarithms. Errors within a problem count most, and most of all near its fastest schedule."""
+    """Least squares on logarithms. Errors within a problem count most, as does the time lost by its likely choice."""
     from scipy.optimize import least_squares
 
     start = np.log(dataclasses.astuple(RATES))
@@ -107,13 +112,16 @@ def fit(samples: Sequence[Sample]) -> Rates:
     def residuals(logarithms: np.ndarray) -> np.ndarray:
         rates, parts = Rates(*np.exp(logarithms)), [0.1 * (logarithms - start)]
         for sample in samples:
-            errors = np.log(sample.estimates(rates) / sample.microseconds)
+            estimates = sample.estimates(rates)
+            errors = np.log(estimates / sample.microseconds)
             weights = (sample.microseconds.min() / sample.microseconds) ** 3
             offset = np.average(errors, weights=weights)
-            parts.append(weights * (errors - 0.7 * offset))
+            odds = (estimates.min() / estimates) ** 50
+            regret = np.average(np.log(sample.microseconds / sample.microseconds.min()), weights=odds)
+            parts += [sample.weight * weights * (errors - 0.8 * offset), np.array([6 * sample.weight * regret])]
         return np.concatenate(parts)
 
-    solution = least_squares(residuals, start, loss="soft_l1", f_scale=0.03, max_nfev=40)
+    solution = least_squares(residuals, start, loss="soft_l1", f_scale=0.15, max_nfev=15)
     return Rates(*(float(f"{value:.3g}") for value in np.exp(solution.x)))
 
 

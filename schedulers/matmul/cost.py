@@ -116,17 +116,24 @@ class CostModel:
         issued, served = self._fetch(work, rates, filled)
         result_bytes = work.batch * work.m * work.n * sum(x.dtype.itemsize for x in self.demands.full)
         # The last wave's results drain after its mainloop. Earlier ones compete with the operands.
-        moved = rates.memory_write * result_bytes * (1 - 1 / waves)
+        store_alignment = np.gcd(self._width(not self.demands.swapped), work.result_alignment)
+        moved = (rates.memory_write + rates.memory_write_16 * (store_alignment < 32)) * result_bytes * (1 - 1 / waves)
+        # Ping-pong consumers store under each other's mainloops, so their stores take a share of L2.
+        store_rate = rates.serve_store + rates.serve_store_16 * (store_alignment < 32)
+        served += t.ping_pong * (waves > 1) * store_rate * result_bytes / (clusters * size * steps)
         for side, readers in enumerate((across, down)):
             once = (waves == 1) | (BRIEF * readers <= slots)
-            rate = np.where(once, rates.memory_once + rates.memory_shared * (readers > 1), rates.memory)
-            moved += work.operands[side].bytes * rate * (1 + rates.overfetch * self._overfetch(work, side))
+            rate = np.where(once, rates.memory_once, rates.memory) + rates.memory_shared * np.log2(readers)
+            rate += rates.overfetch * self._overfetch(work, side)
+            moved += work.operands[side].bytes * rate
         memory = moved / target.bandwidth * target.clock / (clusters * steps)
-        products, epilogue = self._products(rates), self._epilogue(work, rates)
+        products, epilogue = self._products(rates), self._epilogue(work, rates, store_alignment)
 
         def wave(active: Array) -> tuple[Array, list[Array]]:
             busy = active * size / target.sms
-            fetch = _overlap([issued, rates.l2_byte * CALIBRATED_SMS * busy * served], rates.fetch_sharpness)
+            fetch = _overlap(
+                [issued, rates.l2_byte * CALIBRATED_SMS * busy**rates.l2_crowding * served], rates.fetch_sharpness
+            )
             costs = [products * (1 + rates.power * busy), fetch, latency, memory * active]
             mainloop = steps * _overlap(costs, rates.sharpness)
             turns = _overlap([mainloop + rates.turn * epilogue, (mainloop + epilogue) / 2], 8)
@@ -145,7 +152,7 @@ class CostModel:
         height = 64 if self._uses_wgmma else t.warp_m
         read = t.m * t.n / (height * t.warp_n) * (height + t.warp_n) * t.k * size
         if self._uses_wgmma:
-            return _overlap([multiply, rates.shared_byte * read], 4)
+            return _overlap([multiply, rates.shared_byte * read], 4) * (1 + rates.shallow * (t.stages < 4))
         slowdown = rates.sync_on_hopper if self._target.is_hopper else 1
         return multiply * slowdown + rates.sync_shared_byte * read + rates.sync_step
 
@@ -165,6 +172,7 @@ class CostModel:
             )
             multiple = multiples[np.log2(alignment // 16).astype(np.intp)]
             padding = 0 if self.demands.k_major[side] and self._uses_wgmma else rates.padding
+            multiple += rates.serve_overfetch * self._overfetch(work, side)
             served += size * (filled[side] * multiple + (1 - filled[side]) * padding) / sharers
         return clocks, served
 
@@ -180,11 +188,10 @@ class CostModel:
         """The share of an operand's cache lines that two neighbouring tiles both fetch."""
         return 0 if self.demands.k_major[side] else (CACHE_LINE - self._alignment(work, side)) / self._width(side)
 
-    def _epilogue(self, work: Work, rates: Rates) -> Array:
+    def _epilogue(self, work: Work, rates: Rates, alignment: NDArray[np.int64]) -> Array:
         t = self._tiles
         per_thread = t.warp_m * t.warp_n / self.demands.products / (128 if self._uses_wgmma else 32)
         sharing = np.where(t.ping_pong, 1, t.consumers / (1 if self._uses_wgmma else 4))
-        alignment = np.gcd(self._width(not self.demands.swapped), work.result_alignment)
         per_element = rates.store + rates.store_64 * (alignment < CACHE_LINE) + rates.store_16 * (alignment < 32)
         per_element += rates.store_transposed * t.transposed + rates.instruction * work.instructions
         per_element += rates.stream * t.streamed + rates.scattered * t.scattered
