@@ -53,11 +53,12 @@ def prefetch_map(tensor_map: Tile) -> None:
 @primitive
 def l2_policy(read_once: Tile) -> Tile:
     """Lines that will not be read again should make way for each other, and not push out what L2 already holds."""
-    first, normal = (
+    # The other policy must be evict_unchanged. With evict_normal, reused operands were up to a fifth slower.
+    first, unchanged = (
         Tile.from_ptx(f"createpolicy.fractional.L2::{priority}.b64 {{out}}, 1.0;", format=U64)
-        for priority in ("evict_first", "evict_normal")
+        for priority in ("evict_first", "evict_unchanged")
     )
-    return where(read_once, first, normal)
+    return where(read_once, first, unchanged)
 
 
 @primitive
