@@ -110,7 +110,7 @@ def fit(samples: Sequence[Sample]) -> Rates:
     start = np.log(dataclasses.astuple(RATES))
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        rates, parts = Rates(*np.exp(logarithms)), [0.1 * (logarithms - start)]
+        rates, parts = Rates(*np.exp(logarithms)), [0.4 * (logarithms - start)]
         for sample in samples:
             estimates = sample.estimates(rates)
             errors = np.log(estimates / sample.microseconds)

@@ -64,7 +64,8 @@ def operands(
     """Random A [m, k] and B [k, n], stored as nvFuser's name for the layout says."""
 
     def matrix(rows: int, columns: int, order: str) -> torch.Tensor:
-        stored = torch.randn((rows, columns) if order == "T" else (columns, rows), dtype=dtype, device=device)
+        make = torch.empty if device == "meta" else torch.randn  # Random meta tensors would import Dynamo.
+        stored = make((rows, columns) if order == "T" else (columns, rows), dtype=dtype, device=device)
         return stored if order == "T" else stored.T
 
     return matrix(m, k, layout[0]), matrix(k, n, layout[1])

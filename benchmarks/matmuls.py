@@ -1,14 +1,20 @@
 """Plain matmuls beside eager torch, which calls cuBLAS."""
 
+import functools
 import itertools
 import math
+import multiprocessing
 import random
 
 import torch
 from tqdm import tqdm
 
 import fuser
-from benchmarks.harness import Goal, Report, beside_cublas, compare, geometric_mean, least, matmul
+from benchmarks.harness import Goal, Report, beside_cublas, compare, geometric_mean, least, matmul, operands
+from fuser.benchmarking.sweeping import TUNED_CANDIDATES
+from fuser.runtime.cache import binary_for
+from fuser.runtime.devices import default_target
+from fuser.schedulers.matmul import ScheduledMatmul
 
 LAYOUTS = ("TT", "TN", "NT", "NN")
 SWEEP = [(layout, 2048, 3456, k) for layout in LAYOUTS[:3] for k in range(512, 4097, 512)]
@@ -55,10 +61,24 @@ def draw_case(generator: random.Random) -> tuple[str, int, int, int]:
     return generator.choice(LAYOUTS), size(1), size(256), size(256)
 
 
+def _compile_candidates(target: fuser.Target, case: tuple[str, int, int, int]) -> None:
+    step = fuser.jit(matmul).plan(*operands(*case, device="meta"), target=target).kernels[-1].step
+    assert isinstance(step, ScheduledMatmul)
+    for rank in range(TUNED_CANDIDATES):
+        binary_for(fuser.Kernel(step.choosing(rank), target).recipe)
+
+
 def shapes() -> Report:
     """60 shapes drawn afresh, as the cost model schedules them and as `tune=True` does."""
     generator, tuned = random.Random(), fuser.jit(matmul, tune=True)
-    rows = [beside_cublas(*draw_case(generator), tuned=tuned) for _ in tqdm(range(60), "shapes", leave=False)]
+    cases = [draw_case(generator) for _ in range(60)]
+    # Tuning compiles some 900 kernels, so every core fills the disk cache first.
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        compiled = pool.imap_unordered(
+            functools.partial(_compile_candidates, default_target(torch.device("cuda"))), cases
+        )
+        list(tqdm(compiled, "compiling", len(cases), leave=False))
+    rows = [beside_cublas(*case, tuned=tuned) for case in tqdm(cases, "shapes", leave=False)]
     for row in rows:
         row["over tuned"] = row["fuser us"] / row["tuned us"]
     goals = [

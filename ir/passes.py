@@ -1,4 +1,4 @@
-"""Rewrites that run before scheduling. Each takes a fusion and returns a new one; unread nodes drop out."""
+"""Rewrites that run before scheduling. Each takes a fusion and returns another, or the same one; unread nodes drop out."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ def fold_empty_sums(fusion: Fusion) -> Fusion:
             return build.copy(build.expand(build.constant(0, node.dtype), node.shape), contiguous=True)
         return None
 
-    return fusion.rebuilt(rule)
+    return fusion.rebuilt(rule) if any(0 in node.shape for node in fusion.graph()) else fusion
 
 
 def merge_permutes(fusion: Fusion) -> Fusion:

@@ -121,9 +121,11 @@ class CostModel:
         # Ping-pong consumers store under each other's mainloops, so their stores take a share of L2.
         store_rate = rates.serve_store + rates.serve_store_16 * (store_alignment < 32)
         served += t.ping_pong * (waves > 1) * store_rate * result_bytes / (clusters * size * steps)
+        straddles = min(operand.alignment for operand in work.operands) < CACHE_LINE
+        drift = rates.memory_shared + rates.memory_split * straddles * (self._split > 1)
         for side, readers in enumerate((across, down)):
             once = (waves == 1) | (BRIEF * readers <= slots)
-            rate = np.where(once, rates.memory_once, rates.memory) + rates.memory_shared * np.log2(readers)
+            rate = np.where(once, rates.memory_once, rates.memory) + drift * np.log2(readers)
             rate += rates.overfetch * self._overfetch(work, side)
             moved += work.operands[side].bytes * rate
         memory = moved / target.bandwidth * target.clock / (clusters * steps)
@@ -153,8 +155,7 @@ class CostModel:
         read = t.m * t.n / (height * t.warp_n) * (height + t.warp_n) * t.k * size
         if self._uses_wgmma:
             return _overlap([multiply, rates.shared_byte * read], 4) * (1 + rates.shallow * (t.stages < 4))
-        slowdown = rates.sync_on_hopper if self._target.is_hopper else 1
-        return multiply * slowdown + rates.sync_shared_byte * read + rates.sync_step
+        return multiply + rates.sync_shared_byte * read + rates.sync_step
 
     def _fetch(self, work: Work, rates: Rates, filled: Sequence[Array]) -> tuple[Array, Array]:
         """For one stage: the clocks that a block takes to fetch it, and the bytes that L2 serves for that.
@@ -193,7 +194,7 @@ class CostModel:
         per_thread = t.warp_m * t.warp_n / self.demands.products / (128 if self._uses_wgmma else 32)
         sharing = np.where(t.ping_pong, 1, t.consumers / (1 if self._uses_wgmma else 4))
         per_element = rates.store + rates.store_64 * (alignment < CACHE_LINE) + rates.store_16 * (alignment < 32)
-        per_element += rates.store_transposed * t.transposed + rates.instruction * work.instructions
+        per_element += rates.store_transposed * t.transposed + work.instructions
         per_element += rates.stream * t.streamed + rates.scattered * t.scattered
         own = (t.slices * rates.slice + per_thread * sharing * per_element) / self._split
         exchange = rates.exchange + rates.exchange_byte * 4 * t.m * t.n + rates.exchange_block * self._split

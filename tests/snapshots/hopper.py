@@ -3,9 +3,9 @@
 from fuser.codegen.vocabulary import (
     F16, OperandTile, Wgmma, await_stores, await_turn, barrier_arrive, barrier_expect, barrier_wait, barriers_init,
     block_count, block_index, cluster_rendezvous, commit_stores, elect_one, f16, f32, fence_barrier_init, fragment,
-    gelu, give_turn, grow_registers, l2_policy, lane_index, load, next_stage, overlap_launches, prefetch_map, primitive,
-    publish_to_tma, share_row, shared_base, shrink_registers, skip_stages, stage_tile, strips, take, tma_load,
-    tma_store, u32, walk_bands, warp_index, wgmma, wgmma_retire_previous, wgmma_start, wgmma_wait,
+    gelu, give_turn, grow_registers, l2_policy, lane_index, load, minimum, next_stage, overlap_launches, prefetch_map,
+    primitive, publish_to_tma, share_row, shared_base, shrink_registers, skip_stages, stage_tile, strips, take,
+    tma_load, tma_store, u32, walk_bands, warp_index, wgmma, wgmma_retire_previous, wgmma_start, wgmma_wait, where,
 )
 
 STAGES = 6
@@ -23,7 +23,8 @@ def epilogue(acc, bias):
 
 
 def mlp_matmul(
-    x_map, w_map, out_map64, tiles, once_a, once_b, bias_start, rows, columns, tiles_down, tiles_across, band, k_tiles,
+    x_map, x_edge, w_map, w_edge, out_map64, tiles, once_a, once_b, bias_start, rows, columns, tiles_down, tiles_across,
+    band, k_tiles,
 ):
     smem = shared_base()
     warp = warp_index()
@@ -39,7 +40,9 @@ def mlp_matmul(
             fence_barrier_init()
     if warp == 1:
         prefetch_map(x_map)
+        prefetch_map(x_edge)
         prefetch_map(w_map)
+        prefetch_map(w_edge)
         prefetch_map(out_map64)
     cluster_rendezvous()
     overlap_launches()
@@ -54,15 +57,24 @@ def mlp_matmul(
                 while tile < tiles:
                     down, across = walk_bands(tile, tiles_down, tiles_across, band)
                     top, left = (down * 2 + place_m) * 128, across * 128
+                    x_lines = minimum(rows - minimum(top, rows), 128)
+                    x_needed = x_lines > 0
+                    x_box = where(x_lines >= 128, x_map, x_edge)
+                    w_lines = minimum(columns - minimum(left, columns), 128)
+                    w_needed = w_lines > place_m * 64
+                    w_box = where(w_lines >= place_m * 64 + 64, w_map, w_edge)
+                    expected = u32(x_lines * 128 + w_lines * 128)
                     k_tile = u32(0)
                     while k_tile < k_tiles:
                         barrier_wait(empty + 8 * stage, phase ^ 1)
                         landed = full + 8 * stage
-                        barrier_expect(landed, 32768)
+                        barrier_expect(landed, expected)
                         slot = smem + stage * STAGE_BYTES
                         depth = k_tile * 64
-                        tma_load(slot, x_map, (depth, top), landed, a_policy)
-                        tma_load(slot + 16384 + place_m * 64 * 128, w_map, (depth, left + place_m * 64), landed, b_policy, u32(3))
+                        if x_needed:
+                            tma_load(slot, x_box, (depth, top), landed, a_policy)
+                        if w_needed:
+                            tma_load(slot + 16384 + place_m * 64 * 128, w_box, (depth, left + place_m * 64), landed, b_policy, u32(3))
                         stage, phase = next_stage(stage, phase, STAGES)
                         k_tile += 1
                     tile += clusters
