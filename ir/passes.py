@@ -1,4 +1,4 @@
-"""Rewrites that run before scheduling. Each takes a fusion and returns another, or the same one; unread nodes drop out."""
+"""Rewrites that run before scheduling. Each maps a fusion to a fusion, in which unread nodes drop out."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
