@@ -55,7 +55,8 @@ def fusions() -> Report:
     for function, shapes, peers, limit in tqdm(cases, "fusions", leave=False):
         name, jitted, args = function.__name__, fuser.jit(function), random_arguments(*shapes)
         peers = peers or {
-            mode: torch.compile(function, mode=mode) for mode in ("default", "max-autotune-no-cudagraphs")
+            mode: torch.compile(function, mode=mode, dynamic=False)
+            for mode in ("default", "max-autotune-no-cudagraphs")
         }
         times = compare(function, args, {"fuser": jitted, "eager": function, **peers})
         peer = min(peers, key=times.__getitem__)

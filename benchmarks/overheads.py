@@ -34,7 +34,7 @@ def host() -> Report:
     calls: dict[str, tuple[Callable[..., object], Sequence[torch.Tensor]]] = {
         "torch.mm": (torch.mm, plain),
         "fuser, matmul": (fuser.jit(matmul), plain),
-        "torch.compile, linear + GELU": (torch.compile(linear_gelu), fused),
+        "torch.compile, linear + GELU": (torch.compile(linear_gelu, dynamic=False), fused),
         "fuser, linear + GELU": (fuser.jit(linear_gelu), fused),
     }
     samples: dict[str, list[float]] = {name: [] for name in calls}

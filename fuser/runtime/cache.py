@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import gc
 import json
 import os
 import tempfile
@@ -36,9 +37,16 @@ def binary_for(recipe: Recipe) -> Binary:
 
 
 def _build(recipe: Recipe) -> Binary:
-    from fuser.codegen.compiler import build
+    # Importing numba sets off full collections of all of torch's objects, which take a quarter of a first compilation.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        from fuser.codegen.compiler import build
 
-    return build(recipe)
+        return build(recipe)
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def load(kind: str, key: str) -> Any:
