@@ -148,8 +148,9 @@ class Tracer(TorchFunctionMode):
         source, views = views_from(node, sources)
         if source in sources and sources[source].memory.layout_of((*sources[source].views, *views)):
             return Symbolic.of(sources[source].memory, (*sources[source].views, *views), self._device, requires_grad)
-        if source in sources:  # A reshape that strides cannot express.
-            node = build.copy(node, contiguous=True)
+        if source in sources:  # A reshape that strides cannot express copies its input first.
+            copy = build.copy(source, contiguous=True)
+            return Symbolic.of(Memory(copy, Strided.dense(copy.shape)), views, self._device, requires_grad)
         return Symbolic.of(Memory(node, self._layout_of(node)), (), self._device, requires_grad)
 
     def _requires_grad(self, node: Node, sources: dict[Node, Symbolic]) -> bool:

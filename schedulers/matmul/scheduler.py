@@ -94,6 +94,8 @@ class ScheduledMatmul:
         (*batch, down, across), band = self.tile_counts, self.best.schedule.band
         at_once = self.design.footprint.concurrent_clusters
         spreads = min(band, down) * (across - 1) + 1, down if band >= down else down * across
+        if self.best.schedule.split_k > 1:  # Nothing keeps these blocks in step, so several readers drift apart.
+            return across <= 2, down <= 2
         a, b = (
             self._tiles <= at_once or (BRIEF * spread <= at_once and all(window.strides[: len(batch)]))
             for spread, window in zip(spreads, self.segment.windows, strict=False)
