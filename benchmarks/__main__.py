@@ -13,7 +13,7 @@ from benchmarks import fusions, matmuls, overheads
 FAMILIES = {
     family.__name__: family
     for family in (
-        *(matmuls.sweep, matmuls.square, matmuls.shapes, matmuls.odd, matmuls.ampere, matmuls.other),
+        *(matmuls.sweep, matmuls.square, matmuls.shapes, matmuls.odd, matmuls.ampere, matmuls.other, matmuls.replay),
         *(fusions.fusions, overheads.host, overheads.startup, overheads.planning),
     )
 }

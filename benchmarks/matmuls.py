@@ -12,6 +12,7 @@ from tqdm import tqdm
 import fuser
 from benchmarks.harness import Goal, Report, beside_cublas, compare, geometric_mean, least, matmul, operands
 from fuser.benchmarking.sweeping import TUNED_CANDIDATES
+from fuser.benchmarking.timing import race
 from fuser.runtime.cache import binary_for
 from fuser.runtime.devices import default_target
 from fuser.schedulers.matmul import ScheduledMatmul
@@ -117,4 +118,28 @@ def other() -> Report:
             }
         )
     torch.set_float32_matmul_precision("highest")
+    return Report(rows, [])
+
+
+def replay() -> Report:
+    """Back-to-back calls in a CUDA graph: over weights that together exceed L2 threefold, and over just one."""
+    rows, contenders = [], {"torch": torch.mm, "fuser": fuser.jit(matmul)}
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    for m, n, k in tqdm(
+        [(8, 4096, 4096), (256, 4096, 4096), (1024, 1024, 1024), (2048, 3456, 1024)], "replay", leave=False
+    ):
+        x, w = operands("TN", m, n, k)
+        compare(matmul, (x, w), contenders)
+        many = [w.clone() for _ in range(3 * l2_bytes // w.nbytes + 8)]
+        for label, weights in {"rotated": many, "one": [w] * len(many)}.items():
+            graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
+            for name, graph in graphs.items():
+                with torch.cuda.graph(graph):
+                    for weight in weights:
+                        contenders[name](x, weight)
+            seconds = race({name: graph.replay for name, graph in graphs.items()})
+            times = {f"{name} us": time * 1e6 / len(weights) for name, time in seconds.items()}
+            rows.append(
+                {"M": m, "N": n, "K": k, "weights": label, **times, "ratio": seconds["torch"] / seconds["fuser"]}
+            )
     return Report(rows, [])
