@@ -5,6 +5,7 @@ import itertools
 import math
 import multiprocessing
 import random
+from collections.abc import Callable
 
 import torch
 from tqdm import tqdm
@@ -123,7 +124,8 @@ def other() -> Report:
 
 def replay() -> Report:
     """Back-to-back calls in a CUDA graph: over weights that together exceed L2 threefold, and over just one."""
-    rows, contenders = [], {"torch": torch.mm, "fuser": fuser.jit(matmul)}
+    rows = []
+    contenders: dict[str, Callable[..., torch.Tensor]] = {"torch": torch.mm, "fuser": fuser.jit(matmul)}
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     for m, n, k in tqdm(
         [(8, 4096, 4096), (256, 4096, 4096), (1024, 1024, 1024), (2048, 3456, 1024)], "replay", leave=False
