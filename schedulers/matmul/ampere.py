@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fuser.ir.dtypes import HALF, dtype_name
 from fuser.schedulers.choice import fill
 from fuser.schedulers.matmul.footprint import REGISTER_FILE, SPARE_REGISTERS, Demands, Footprint, Part
-from fuser.schedulers.matmul.schedule import MatmulSchedule
+from fuser.schedulers.matmul.schedule import MatmulSchedule, divisions
 from fuser.schedulers.segment import ALIGNMENT
 
 WARP = 32
@@ -25,11 +25,7 @@ class AmpereFootprint(Footprint):
     @classmethod
     def schedules(cls, pins: MatmulSchedule, demands: Demands) -> Iterator[MatmulSchedule]:
         if pins.cta_tile:
-            m, n, k = pins.cta_tile
-            warps = (
-                [pins.warp_tile] if pins.warp_tile else [(m // i, n // j, k) for i, j in _SPLITS if m % i == n % j == 0]
-            )
-            tiles = [(pins.cta_tile, warp) for warp in warps]
+            tiles = divisions(pins, _SPLITS)
         else:
             warps = [pins.warp_tile] if pins.warp_tile else [(m, n, k) for m, n in _WARP_TILES for k in (32, 64)]
             tiles = [((m * i, n * j, k), (m, n, k)) for (m, n, k), (i, j) in itertools.product(warps, _SPLITS[:4])]

@@ -17,7 +17,7 @@ from fuser.schedulers.matmul.footprint import (
     Footprint,
     Part,
 )
-from fuser.schedulers.matmul.schedule import MatmulSchedule
+from fuser.schedulers.matmul.schedule import MatmulSchedule, Tile, divisions
 
 WARPGROUP = 128
 BARRIER_BYTES = 8
@@ -34,7 +34,6 @@ _MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _K_SPLITS = (2, 3, 4, 5, 6, 8)
 _CONSUMER_GRIDS = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2), (4, 1))
 
-Tile: TypeAlias = tuple[int, int, int]
 Shape: TypeAlias = tuple[Tile, Tile, bool]
 """A CTA tile, a warp tile, and whether the consumers play ping-pong."""
 
@@ -255,13 +254,7 @@ def _usual_shapes(demands: Demands) -> list[Shape]:
 def _pinned_shapes(pins: MatmulSchedule, element_bytes: int) -> list[Shape]:
     """Every shape that has the pinned tiles, if any is pinned."""
     if pins.cta_tile:
-        m, n, k = pins.cta_tile
-        warps = (
-            [pins.warp_tile]
-            if pins.warp_tile
-            else [(m // i, n // j, k) for i, j in _CONSUMER_GRIDS if m % i == n % j == 0]
-        )
-        tiles = [(pins.cta_tile, warp) for warp in warps]
+        tiles = divisions(pins, _CONSUMER_GRIDS)
     elif pins.warp_tile or pins.instruction_tile:
         warps = [pins.warp_tile or (m, pins.instruction_tile[1], SWIZZLE_BYTES // element_bytes) for m in (64, 128)]
         tiles = [((m * i, n * j, k), (m, n, k)) for m, n, k in dict.fromkeys(warps) for i, j in _CONSUMER_GRIDS]

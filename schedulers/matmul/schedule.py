@@ -1,8 +1,12 @@
 """The decisions that make up a matmul's schedule."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from fuser.schedulers.choice import AUTO, Schedule, sizes
+
+Tile: TypeAlias = tuple[int, int, int]
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,3 +52,10 @@ class MatmulSchedule(Schedule):
     @property
     def cluster_size(self) -> int:
         return self.multicast_size * self.split_k
+
+
+def divisions(pins: MatmulSchedule, grids: Sequence[tuple[int, int]]) -> list[tuple[Tile, Tile]]:
+    """A pinned CTA tile with its pinned warp tile, or else with the warp tile of each grid that divides it."""
+    m, n, k = pins.cta_tile
+    warps = [pins.warp_tile] if pins.warp_tile else [(m // i, n // j, k) for i, j in grids if m % i == n % j == 0]
+    return [(pins.cta_tile, warp) for warp in warps]
