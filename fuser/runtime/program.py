@@ -28,6 +28,7 @@ class Program:
     def __init__(self, traced: Traced, make_plan: Callable[[bool], Plan] | None) -> None:
         self._traced, self._needs_gradients = traced, any(traced.differentiable)
         self._updated = [traced.fusion.inputs.index(x) for x in traced.fusion.updates]
+        self._spans = {i: Strided(x.shape, x.strides).span * x.dtype.itemsize for i, x in traced.tensors.items()}
         self._is_plain = not (traced.formulas or self._updated or self._needs_gradients)
         self._run: Callable[[list[Any]], Sequence[torch.Tensor]] = functools.partial(evaluate, traced.fusion)
         # Torch differentiates its own evaluation, unless that overwrites what it would need for the backward pass.
@@ -75,10 +76,7 @@ class Program:
         return floats
 
     def _check_updates(self, values: Sequence[Any]) -> None:
-        extents = {}
-        for position, tensor in self._traced.tensors.items():
-            start = values[position].data_ptr()
-            extents[position] = start, start + Strided(tensor.shape, tensor.strides).span * tensor.dtype.itemsize
+        extents = {i: (values[i].data_ptr(), values[i].data_ptr() + span) for i, span in self._spans.items()}
         for written in self._updated if self._traced.device.type != "meta" else ():
             for other, (start, stop) in extents.items():
                 if other != written and max(start, extents[written][0]) < min(stop, extents[written][1]):
