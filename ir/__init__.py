@@ -1,9 +1,10 @@
-"""The tensor IR: a graph of broadcasts, fused multiply-sums, elementwise functions, casts and views."""
+"""The tensor IR: a graph of broadcasts, fused multiply-sums, elementwise functions, reductions and views."""
 
 from fuser.ir.arithmetic import FUNCTIONS
 from fuser.ir.build import (
     broadcast,
     cast,
+    concatenate,
     constant,
     copy,
     detach,
@@ -12,6 +13,7 @@ from fuser.ir.build import (
     fused_multiply_sum,
     iota,
     permute,
+    reduce,
     reshape,
     slice_axis,
 )
@@ -19,6 +21,7 @@ from fuser.ir.evaluate import evaluate
 from fuser.ir.fusion import Fusion
 from fuser.ir.node import Node
 from fuser.ir.passes import run_passes
+from fuser.ir.quantization import dequantize, quantize
 
 __all__ = [
     "FUNCTIONS",
@@ -26,8 +29,10 @@ __all__ = [
     "Node",
     "broadcast",
     "cast",
+    "concatenate",
     "constant",
     "copy",
+    "dequantize",
     "detach",
     "elementwise",
     "evaluate",
@@ -35,6 +40,8 @@ __all__ = [
     "fused_multiply_sum",
     "iota",
     "permute",
+    "quantize",
+    "reduce",
     "reshape",
     "run_passes",
     "slice_axis",

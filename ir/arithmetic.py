@@ -1,5 +1,6 @@
 """The ops that compute: elementwise functions, casts, copies and the fused multiply-sum."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -8,7 +9,8 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from fuser.ir.dtypes import DTYPES, FLOATS, INTEGERS, compute_dtype, dtype_name, require_supported
+from fuser.ir import codecs
+from fuser.ir.dtypes import DTYPES, FLOATS, FP8S, INTEGERS, compute_dtype, dtype_name, require_supported
 from fuser.ir.errors import IRError
 from fuser.ir.node import Node, Op, Shape
 
@@ -32,12 +34,21 @@ class Function:
     instructions: int = 1
     """Roughly what one element costs on a GPU, for cost models."""
     compares: bool = False
+    signature: tuple[torch.dtype, ...] = ()
+    """The dtype of each operand and then of the result, for a function that does not promote them."""
 
 
 def _from_torch(
     names: str, arity: int, kind: Kind, instructions: int = 1, compares: bool = False
 ) -> dict[str, Function]:
     return {name: Function(arity, kind, getattr(torch, name), instructions, compares) for name in names.split()}
+
+
+def _codecs(names: str, *signature: torch.dtype, instructions: int) -> dict[str, Function]:
+    return {
+        name: Function(len(signature) - 1, Kind.NUMERIC, getattr(codecs, name), instructions, signature=signature)
+        for name in names.split()
+    }
 
 
 FUNCTIONS = {
@@ -47,7 +58,7 @@ FUNCTIONS = {
     **_from_torch("div", 2, Kind.FLOAT, instructions=10),
     **_from_torch("pow", 2, Kind.FLOAT, instructions=60),
     **_from_torch("neg abs relu", 1, Kind.NUMERIC),
-    **_from_torch("add sub mul maximum minimum clamp_min clamp_max", 2, Kind.NUMERIC),
+    **_from_torch("add sub mul maximum minimum fmax fmin clamp_min clamp_max", 2, Kind.NUMERIC),
     **_from_torch("floor_divide remainder", 2, Kind.NUMERIC, instructions=40),
     **_from_torch("bitwise_not", 1, Kind.BITWISE),
     **_from_torch("bitwise_and bitwise_or bitwise_xor", 2, Kind.BITWISE),
@@ -56,6 +67,13 @@ FUNCTIONS = {
     "silu": Function(1, Kind.FLOAT, F.silu, instructions=8),
     "gelu": Function(1, Kind.FLOAT, F.gelu, instructions=11),
     "gelu_tanh": Function(1, Kind.FLOAT, partial(F.gelu, approximate="tanh"), instructions=10),
+    # `div` by a positive scale that many elements share. Only a quotient that underflows may be inexact.
+    "quotient": Function(2, Kind.FLOAT, torch.div, instructions=6, signature=(torch.float32,) * 3),
+    **_codecs("round_to_int biased_exponent", torch.float32, torch.int32, instructions=2),
+    **_codecs("power_of_two from_e2m1", torch.int32, torch.float32, instructions=4),
+    **_codecs("to_e2m1", torch.float32, torch.int32, instructions=8),
+    **_codecs("to_e2m1_stochastic", torch.float32, torch.int32, torch.int32, instructions=16),
+    **_codecs("nibble as_nibble", torch.int32, torch.int32, torch.int32, instructions=1),
 }
 
 
@@ -94,6 +112,8 @@ class Elementwise(Op):
 
     def operand_dtypes(self) -> list[torch.dtype]:
         """What each operand is converted to."""
+        if signature := FUNCTIONS[self.function].signature:
+            return list(signature[:-1])
         dtypes = [compute_dtype(self.dtype)] * FUNCTIONS[self.function].arity
         return [torch.bool, *dtypes[1:]] if self.function == "where" else dtypes
 
@@ -111,7 +131,10 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Cast(Op):
-    """Round to `dtype`. This rounds even a value that already has that dtype and is being held in fp32."""
+    """Round to `dtype`. This rounds even a value that already has that dtype and is being held in fp32.
+
+    float8_e4m3fn has no infinity, and saturates.
+    """
 
     name = "cast"
     dtype: torch.dtype = field(repr=False)
@@ -121,21 +144,32 @@ class Cast(Op):
         return x.shape, require_supported(self.dtype, f"the cast of {x}")
 
     def evaluate(self, node: Node, values: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-        return values[0].to(self.dtype)
+        (x,) = values
+        if self.dtype in FP8S and x.dtype != self.dtype:  # Torch's releases differ on overflow, and CPUs on NaN's sign.
+            limit = torch.finfo(self.dtype).max if self.dtype == torch.float8_e4m3fn else math.inf
+            x = x.float().clamp(-limit, limit)
+            x = x.masked_fill(x.isnan(), math.nan)
+        return x.to(self.dtype)
 
 
 @dataclass(frozen=True)
 class Copy(Op):
-    """The same values in memory of their own, which is row-major if `contiguous`."""
+    """The same values in memory of their own, which is row-major if `contiguous`, unless `strides` are given."""
 
     name = "copy"
     contiguous: bool
+    strides: tuple[int, ...] = ()
+
+    def attributes(self) -> list[str]:
+        return [f"strides={self.strides}" if self.strides else f"contiguous={self.contiguous}"]
 
     def infer(self, *inputs: Node) -> tuple[Shape, torch.dtype]:
         (x,) = inputs
         return x.shape, x.dtype
 
     def evaluate(self, node: Node, values: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+        if self.strides:
+            return values[0].new_empty_strided(node.shape, self.strides, dtype=node.dtype).copy_(values[0])
         return values[0].clone(memory_format=torch.contiguous_format if self.contiguous else torch.preserve_format)
 
 

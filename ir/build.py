@@ -7,6 +7,8 @@ from typing import TypeAlias
 import torch
 
 from fuser.ir.arithmetic import Cast, Copy, Detach, Elementwise, Kind, MultiplySum, find_function
+from fuser.ir.assembly import Concatenate
+from fuser.ir.blocks import WHOLE, Reduce, Spread
 from fuser.ir.dtypes import HALF, compute_dtype, promote, python_dtype
 from fuser.ir.errors import IRError
 from fuser.ir.node import Constant, Iota, Node, Number, Scalar
@@ -44,10 +46,15 @@ def result_dtype(*operands: Operand) -> torch.dtype:
     return promote(ranks)
 
 
-def elementwise(name: str, *operands: Operand) -> Node:
-    """Apply one of `FUNCTIONS` to nodes and Python numbers, such as `elementwise("add", x, 1.0)`."""
+def elementwise(name: str, *operands: Operand, dtype: torch.dtype | None = None) -> Node:
+    """Apply one of `FUNCTIONS` to nodes and Python numbers, such as `elementwise("add", x, 1.0)`.
+
+    It works in the dtype that torch promotes them to, unless `dtype` is given.
+    """
     function = find_function(name, len(operands))
-    dtype = result_dtype(*(operands[1:] if name == "where" else operands))
+    if function.signature:
+        dtype = function.signature[-1]
+    dtype = dtype or result_dtype(*(operands[1:] if name == "where" else operands))
     if function.compares and not any(isinstance(x, Node) and not isinstance(x.op, Scalar) for x in operands):
         dtype = torch.float64  # Python compares its own floats in full.
     if not dtype.is_floating_point:
@@ -92,6 +99,24 @@ def fused_multiply_sum(a: Node, b: Node, axes: Iterable[int], dtype: torch.dtype
     """The sum of `a * b` over `axes`. The result is fp32 for 16-bit operands unless `dtype` says otherwise."""
     op = MultiplySum(tuple(sorted(find_axis(axis, a) for axis in axes)), dtype or compute_dtype(a.dtype))
     return Node(op, a, b)
+
+
+def reduce(function: str, x: Node, axes: Iterable[int]) -> Node:
+    """Combine along `axes` with "add", "maximum" or "minimum", or "fmax" or "fmin" to skip NaNs. They keep size 1."""
+    reduced = {find_axis(axis, x) for axis in axes}
+    return Node(Reduce(function, tuple(WHOLE if axis in reduced else 1 for axis in range(x.ndim))), x)
+
+
+def spread(x: Node, block: Sequence[int], shape: Sequence[int]) -> Node:
+    """One value for each block, as an operand for elementwise ops on tensors of `shape`."""
+    return Node(Spread(tuple(block), tuple(shape)), x) if max(block) > 1 else x
+
+
+def concatenate(pieces: Sequence[Node], axis: int) -> Node:
+    """Join tensors of one dtype that differ only along `axis`."""
+    if not pieces:
+        raise IRError("cat needs at least one tensor")
+    return Node(Concatenate(find_axis(axis, pieces[0])), *pieces)
 
 
 def broadcast(x: Node, new_axes: Iterable[bool]) -> Node:

@@ -11,6 +11,9 @@ HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES = (torch.bool, *INTEGERS, *FLOATS)
+FP8S = (torch.float8_e4m3fn, torch.float8_e5m2)
+STORAGE_ONLY = (*FP8S, torch.uint32)
+"""As in torch, these can be cast, copied and viewed, but have no arithmetic."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -18,8 +21,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def require_supported(dtype: torch.dtype, owner: str) -> torch.dtype:
-    if dtype not in DTYPES:
-        raise IRError(f"{owner} has dtype {dtype_name(dtype)}; fuser takes {', '.join(map(dtype_name, DTYPES))}")
+    if dtype not in (known := (*DTYPES, *STORAGE_ONLY)):
+        raise IRError(f"{owner} has dtype {dtype_name(dtype)}; fuser takes {', '.join(map(dtype_name, known))}")
     return dtype
 
 
@@ -38,6 +41,9 @@ def promote(ranks: Sequence[Sequence[torch.dtype]]) -> torch.dtype:
 
     A weaker rank only counts if it is of a higher category (bool, then integer, then floating point).
     """
+    dtypes = {dtype for rank in ranks for dtype in rank}
+    if len(dtypes) > 1 and (inert := dtypes.intersection(STORAGE_ONLY)):
+        raise IRError(f"{dtype_name(inert.pop())} is not promoted to another dtype; cast it first")
     return max((reduce(torch.promote_types, rank) for rank in ranks if rank), key=_category)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fuser.ir.arithmetic import Copy, MultiplySum
+from fuser.ir.arithmetic import Cast, Copy, Detach, Elementwise
 from fuser.ir.node import Node, Strided, View
 from fuser.ir.views import Expand
 
@@ -17,9 +17,24 @@ def eager_layout(node: Node, inputs: Sequence[Strided]) -> Strided:
     row_major = Strided.dense(node.shape)
     if isinstance(node.op, View):
         return node.op.apply(inputs[0]) or row_major
-    if node.op == Copy(contiguous=True) or isinstance(node.op, MultiplySum):
+    if isinstance(node.op, Copy) and node.op.strides:
+        return Strided(node.shape, node.op.strides)
+    if node.op == Copy(contiguous=True) or not isinstance(node.op, Elementwise | Cast | Copy | Detach):
         return row_major
     for layout in (x for x in inputs if x.shape == node.shape):
         if all(stride or extent == 1 for extent, stride in zip(layout.shape, layout.strides, strict=True)):
             return row_major if frame_of(layout) == frame_of(row_major) else Strided.dense(node.shape, layout.order)
     return row_major
+
+
+def are_disjoint(first: Strided, second: Strided) -> bool:
+    """Whether two layouts in one buffer are sure to share no element, as two column slices of a matrix do not."""
+    if not first.span or not second.span:
+        return True
+    beyond = max(first.offset + first.span, second.offset + second.span) - min(first.offset, second.offset)
+    # Taken modulo a pitch, the axes whose strides it divides vanish. What is left of the two must not meet.
+    for pitch in {beyond, *first.strides, *second.strides} - {0}:
+        own, other = (Strided(x.shape, tuple(stride % pitch for stride in x.strides)).span for x in (first, second))
+        if own <= (second.offset - first.offset) % pitch <= pitch - other:
+            return True
+    return False

@@ -5,19 +5,31 @@ from dataclasses import replace
 
 from fuser.ir import build
 from fuser.ir.arithmetic import Cast, Copy, Detach, MultiplySum, common_shape
+from fuser.ir.assembly import Crop, Tiling
+from fuser.ir.blocks import WHOLE, Reduce, Spread, identity
 from fuser.ir.dtypes import HALF
 from fuser.ir.fusion import Fusion
 from fuser.ir.meetings import is_elementwise, last_axis, last_axis_owner, meetings
 from fuser.ir.node import Constant, Input, Node, Scalar, View
+from fuser.ir.pieces import read_through_assemblies, sink_concatenations
+from fuser.ir.quantization import Dequantize
 from fuser.ir.views import Permute, Slice
 
 
+def expand_dequantization(fusion: Fusion) -> Fusion:
+    """Spell out each format's decoding."""
+    if not any(isinstance(node.op, Dequantize) for node in fusion.graph()):
+        return fusion
+    return fusion.rebuilt(lambda node, inputs: node.op.expanded(*inputs) if isinstance(node.op, Dequantize) else None)
+
+
 def fold_empty_sums(fusion: Fusion) -> Fusion:
-    """A sum of no terms is zero, and needs no matmul."""
+    """A sum of no terms is zero, and needs neither a matmul nor a reduction."""
 
     def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
-        if isinstance(node.op, MultiplySum) and 0 in common_shape(node.op.name, inputs):
-            return build.copy(build.expand(build.constant(0, node.dtype), node.shape), contiguous=True)
+        if isinstance(node.op, MultiplySum | Reduce) and 0 in common_shape(node.op.name, inputs):
+            value = identity(node.op.function, node.dtype) if isinstance(node.op, Reduce) else 0
+            return build.copy(build.expand(build.constant(value, node.dtype), node.shape), contiguous=True)
         return None
 
     return fusion.rebuilt(rule) if any(0 in node.shape for node in fusion.graph()) else fusion
@@ -46,6 +58,8 @@ def drop_identities(fusion: Fusion) -> Fusion:
         match node.op:
             case Copy(contiguous):  # Elsewhere a contiguous copy decides the strides of what follows.
                 return not contiguous or only_feeds_matmuls(node)
+            case Crop(_, Tiling()) | Spread():
+                return False
             case Permute(order):
                 return list(order) == sorted(order)
             case View():
@@ -59,7 +73,7 @@ def drop_identities(fusion: Fusion) -> Fusion:
         kept = node in results or not inputs or isinstance(inputs[0].op, Scalar)
         return inputs[0] if not kept and is_identity(node, inputs[0]) else None
 
-    results = {x.base for x in fusion.results}
+    results = {x.base for x in fusion.outputs}
     return fusion.rebuilt(rule)
 
 
@@ -114,7 +128,38 @@ def split_gated_matmuls(fusion: Fusion) -> Fusion:
     return fusion.rebuilt(rule)
 
 
-PASSES = (fold_empty_sums, merge_permutes, drop_identities, share_common_nodes, split_gated_matmuls)
+def stage_reductions(fusion: Fusion) -> Fusion:
+    """After a norm, reduce over the norm's axes first, so that its kernel does all but a little of the work."""
+    normalised: dict[Node, Reduce] = {}
+    """For a node that is made elementwise from a reduction's result, that reduction."""
+
+    def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
+        earlier = next((normalised[x] for x in node.inputs if x in normalised), None)
+        if is_elementwise(node) and earlier:
+            normalised[node] = earlier
+        if not isinstance(node.op, Reduce) or WHOLE not in node.op.block:
+            return None
+        normalised[node] = node.op
+        if not earlier or earlier.block == node.op.block or (node.op.function == "add" and node.dtype in HALF):
+            return None
+        is_wider = all(size in (1, own) for size, own in zip(earlier.block, node.op.block, strict=False))
+        fits = is_wider and len(earlier.block) == node.ndim
+        return Node(node.op, Node(Reduce(node.op.function, earlier.block), *inputs)) if fits else None
+
+    return fusion.rebuilt(rule) if any(isinstance(node.op, Reduce) for node in fusion.graph()) else fusion
+
+
+PASSES = (
+    expand_dequantization,
+    fold_empty_sums,
+    merge_permutes,
+    drop_identities,
+    read_through_assemblies,
+    share_common_nodes,
+    split_gated_matmuls,
+    sink_concatenations,
+    stage_reductions,
+)
 
 
 def run_passes(fusion: Fusion) -> Iterator[tuple[str, Fusion]]:

@@ -1,0 +1,411 @@
+"""Quantized formats. Each is defined once, as the IR that encodes a tensor and the IR that decodes it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from fuser.ir import build
+from fuser.ir.arithmetic import Copy
+from fuser.ir.assembly import Crop, Pad, Tiling
+from fuser.ir.blocks import MAX_GROUP, WHOLE, Reduce, block_counts, block_fault
+from fuser.ir.build import Operand, cast, elementwise, spread
+from fuser.ir.dtypes import FP8S, HALF, dtype_name
+from fuser.ir.errors import IRError
+from fuser.ir.evaluate import evaluate
+from fuser.ir.fusion import Fusion
+from fuser.ir.node import Node, Op, Shape, Strided
+
+T = TypeVar("T")
+LOGICAL_DTYPES = (*HALF, torch.float32)
+
+
+class Parts(NamedTuple, Generic[T]):
+    """What a quantized tensor is made of. A format has None for the parts that it lacks."""
+
+    codes: T
+    scale: T
+    zero: T | None = None
+    tensor_scale: T | None = None
+
+    def present(self) -> dict[str, T]:
+        return {name: part for name, part in self._asdict().items() if part is not None}
+
+
+class Spec(NamedTuple):
+    """What one part must be like: any of these shapes, and any of these dtypes."""
+
+    shapes: Sequence[Shape]
+    dtypes: Sequence[torch.dtype]
+
+
+@dataclass(frozen=True)
+class QuantizedFormat(ABC):
+    """The base of the formats. `encode` and `decode` see tensors of two or more axes, and work in fp32."""
+
+    @abstractmethod
+    def specs(self, shape: Shape) -> Parts[Spec]: ...
+
+    @abstractmethod
+    def encode(self, x: Node, dtype: torch.dtype, tensor_scale: Node | None, random: Node | None) -> Parts[Node]:
+        """`dtype` is the one that `x` was widened from."""
+
+    @abstractmethod
+    def decode(self, parts: Parts[Node], shape: Shape) -> Node: ...
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """Which of `quantize`'s `tensor_scale` and `random_bits` apply."""
+        return ()
+
+
+@dataclass(frozen=True)
+class Scaled(QuantizedFormat):
+    """One byte for each element, and an fp32 scale for each block of rows and columns. -1 spans an axis."""
+
+    block: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        if isinstance(self.block, list):
+            object.__setattr__(self, "block", tuple(self.block))
+        is_pair = isinstance(self.block, tuple) and len(self.block) == 2
+        if fault := block_fault(self.block) if is_pair else "it must give the rows and the columns":
+            raise IRError(f"{type(self).__name__} cannot take the block {self.block!r}: {fault}")
+
+    @property
+    @abstractmethod
+    def code_dtype(self) -> torch.dtype: ...
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return ("tensor_scale",) if self.block == (WHOLE, WHOLE) else ()
+
+    def block_of(self, shape: Shape) -> tuple[int, ...]:
+        return (*[WHOLE if self.block == (WHOLE, WHOLE) else 1] * (len(shape) - 2), *self.block)
+
+    def specs(self, shape: Shape) -> Parts[Spec]:
+        scales = [block_counts(shape, self.block_of(shape)), *([(), (1,)] if self.options else [])]
+        return Parts(Spec([shape], [self.code_dtype]), Spec(scales, LOGICAL_DTYPES))
+
+    def decode(self, parts: Parts[Node], shape: Shape) -> Node:
+        scale = spread(_float(build.with_rank(parts.scale, len(shape))), self.block_of(shape), shape)
+        return elementwise("mul", _float(parts.codes), scale)
+
+
+@dataclass(frozen=True)
+class FP8(Scaled):
+    """(1, 128) is LMDeploy's row groups, (128, 128) DeepSeek's blocks, (1, -1) per row and (-1, -1) per tensor."""
+
+    block: tuple[int, int] = (1, 128)
+    dtype: torch.dtype = torch.float8_e4m3fn
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.dtype not in FP8S:
+            raise IRError(f"FP8's dtype must be {' or '.join(map(dtype_name, FP8S))}, not {self.dtype}")
+
+    def __repr__(self) -> str:
+        return f"FP8(block={self.block}{f', dtype={self.dtype}' * (self.dtype != FP8.dtype)})"
+
+    @property
+    def code_dtype(self) -> torch.dtype:
+        return self.dtype
+
+    def encode(self, x: Node, dtype: torch.dtype, tensor_scale: Node | None, random: Node | None) -> Parts[Node]:
+        block, largest = self.block_of(x.shape), torch.finfo(self.dtype).max
+        if tensor_scale:
+            scale = build.with_rank(tensor_scale, x.ndim)
+            scaled = _clamp(_over(x, scale), -largest, largest)
+        else:
+            peak = elementwise("fmax", _peak("fmax", x, block), 1e-8)
+            scale = elementwise("div", peak, largest)
+            scaled = elementwise("mul", x, spread(elementwise("div", largest, peak), block, x.shape))
+        in_groups = self.block[0] == 1 and self.block[1] > 1
+        return Parts(_row_major(cast(scaled, self.dtype)), _group_major(scale) if in_groups else _row_major(scale))
+
+
+@dataclass(frozen=True)
+class Int8(Scaled):
+    """Symmetric: the scale is the block's largest magnitude over 127."""
+
+    block: tuple[int, int] = (1, WHOLE)
+
+    @property
+    def code_dtype(self) -> torch.dtype:
+        return torch.int8
+
+    def encode(self, x: Node, dtype: torch.dtype, tensor_scale: Node | None, random: Node | None) -> Parts[Node]:
+        block = self.block_of(x.shape)
+        scale = build.with_rank(tensor_scale or elementwise("div", _peak("maximum", x, block), 127.0), x.ndim)
+        codes = _clamp(elementwise("round_to_int", _over(x, spread(scale, block, x.shape))), -127, 127)
+        return Parts(_row_major(cast(codes, torch.int8)), _row_major(scale))
+
+
+@dataclass(frozen=True)
+class Grouped(QuantizedFormat):
+    """Two codes to a byte, and a scale for each group of neighbours along the last axis."""
+
+    group: int
+
+    def __post_init__(self) -> None:
+        if type(self.group) is not int or self.group < 8 or block_fault([self.group]):
+            name = type(self).__name__
+            raise IRError(f"{name}'s group size must be a power of two from 8 to {MAX_GROUP}, not {self.group!r}")
+
+    def block_of(self, shape: Shape) -> tuple[int, ...]:
+        return _along_rows(shape, self.group)
+
+    def _codes(self, shape: Shape) -> Spec:
+        return Spec([block_counts(shape, _along_rows(shape, 2))], [torch.uint8])
+
+
+@dataclass(frozen=True)
+class UInt4(Grouped):
+    """An unsigned code less a zero point, times a scale. Both of those have the logical dtype."""
+
+    group: int = 128
+
+    def specs(self, shape: Shape) -> Parts[Spec]:
+        groups = Spec([block_counts(shape, self.block_of(shape))], LOGICAL_DTYPES)
+        return Parts(self._codes(shape), groups, groups)
+
+    def encode(self, x: Node, dtype: torch.dtype, tensor_scale: Node | None, random: Node | None) -> Parts[Node]:
+        block = self.block_of(x.shape)
+        # The range includes 0. Otherwise the zero point of a group of one sign would not fit in four bits.
+        low, high = (elementwise(function, Node(Reduce(function, block), x), 0) for function in ("fmin", "fmax"))
+        step = elementwise("div", elementwise("fmax", elementwise("sub", high, low), 1e-5), 15.0)
+        zero = _clamp(elementwise("neg", elementwise("round_to_int", _over(low, step))), 0, 15)
+        steps = elementwise("round_to_int", _over(x, spread(step, block, x.shape)))
+        codes = _clamp(elementwise("add", steps, spread(zero, block, x.shape)), 0, 15)
+        return Parts(*map(_row_major, (_pack(codes), cast(step, dtype), cast(zero, dtype))))
+
+    def decode(self, parts: Parts[Node], shape: Shape) -> Node:
+        assert parts.zero
+        scale, zero = (spread(_float(part), self.block_of(shape), shape) for part in (parts.scale, parts.zero))
+        return elementwise("mul", elementwise("sub", _float(_unpack(parts.codes, shape)), zero), scale)
+
+
+@dataclass(frozen=True)
+class MXFP4(Grouped):
+    """e2m1 codes, and a power of two for each group, kept as its biased exponent."""
+
+    group: int = 32
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return ("random_bits",)
+
+    def specs(self, shape: Shape) -> Parts[Spec]:
+        return Parts(self._codes(shape), Spec([block_counts(shape, self.block_of(shape))], [torch.uint8]))
+
+    def encode(self, x: Node, dtype: torch.dtype, tensor_scale: Node | None, random: Node | None) -> Parts[Node]:
+        block = self.block_of(x.shape)
+        # The scale puts the largest magnitude between 4 and 8. A group too small for any scale to do so is zeros.
+        wanted = elementwise("sub", elementwise("biased_exponent", elementwise("fmax", _peak("fmax", x, block), 0)), 2)
+        exponent = elementwise("maximum", wanted, 0)
+        inverse = spread(elementwise("power_of_two", elementwise("sub", 254, exponent)), block, x.shape)
+        vanishes = spread(elementwise("lt", wanted, 0), block, x.shape)
+        codes = _to_e2m1(elementwise("where", vanishes, 0, elementwise("mul", x, inverse)), random)
+        return Parts(_row_major(_pack(codes)), _row_major(cast(exponent, torch.uint8)))
+
+    def decode(self, parts: Parts[Node], shape: Shape) -> Node:
+        scale = spread(elementwise("power_of_two", parts.scale), self.block_of(shape), shape)
+        return elementwise("mul", elementwise("from_e2m1", _unpack(parts.codes, shape)), scale)
+
+
+@dataclass(frozen=True)
+class NVFP4(Grouped):
+    """e2m1 codes, high nibble first; a tiled e4m3 scale for each 16; and an fp32 scale for the whole tensor."""
+
+    group: int = field(default=16, init=False, repr=False)
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return "tensor_scale", "random_bits"
+
+    def specs(self, shape: Shape) -> Parts[Spec]:
+        (codes,), scales = self._codes(shape).shapes, block_counts(shape, self.block_of(shape))
+        return Parts(
+            Spec([_rounded_up(codes, (16, 8)), codes, _rounded_up(codes, (1, 8))], [torch.uint8]),
+            Spec([_rounded_up(scales, Tiling.tile)], [torch.float8_e4m3fn]),
+            tensor_scale=Spec([(), (1,)], [torch.float32]),
+        )
+
+    def encode(self, x: Node, dtype: torch.dtype, tensor_scale: Node | None, random: Node | None) -> Parts[Node]:
+        block, specs = self.block_of(x.shape), self.specs(x.shape)
+        overall = tensor_scale or self._tensor_scale(x, dtype)
+        ratio = _over(_over(_peak("maximum", x, block), 6.0), overall)
+        scale = cast(elementwise("where", elementwise("eq", overall, 0), 0, ratio), torch.float8_e4m3fn)
+        step = elementwise("mul", _float(scale), overall)
+        vanishes = spread(elementwise("eq", step, 0), block, x.shape)
+        codes = _to_e2m1(elementwise("where", vanishes, 0, _over(x, spread(step, block, x.shape))), random)
+        return Parts(
+            Node(Pad(specs.codes.shapes[0]), _pack(codes, high_first=True)),
+            Node(Pad(specs.scale.shapes[0], Tiling()), scale),
+            tensor_scale=overall,
+        )
+
+    def decode(self, parts: Parts[Node], shape: Shape) -> Node:
+        assert parts.tensor_scale
+        block = self.block_of(shape)
+        codes = Node(Crop(self._codes(shape).shapes[0]), parts.codes)
+        scale = Node(Crop(block_counts(shape, block), Tiling()), parts.scale)
+        step = spread(elementwise("mul", _float(scale), parts.tensor_scale), block, shape)
+        return elementwise("mul", elementwise("from_e2m1", _unpack(codes, shape, high_first=True)), step)
+
+    @staticmethod
+    def _tensor_scale(x: Node, dtype: torch.dtype) -> Node:
+        """It puts the largest magnitude at the top of both e4m3 and e2m1, and is only zero if that is."""
+        peak = build.reshape(_peak("maximum", x, (WHOLE,) * x.ndim), ())
+        least = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps
+        rounded = elementwise("maximum", _float(cast(elementwise("div", peak, 448.0 * 6), dtype)), least)
+        return elementwise("where", elementwise("eq", peak, 0), 0, rounded)
+
+
+@dataclass(frozen=True)
+class Dequantize(Op):
+    """The tensor that a format's parts stand for. A matmul may read the parts; other readers get `expanded`."""
+
+    name = "dequantize"
+    format: QuantizedFormat
+    shape: Shape = field(repr=False)
+    dtype: torch.dtype = field(repr=False)
+
+    def infer(self, *inputs: Node) -> tuple[Shape, torch.dtype]:
+        check_parts(self.format, self.parts(inputs), self.shape, self.dtype)
+        return self.shape, self.dtype
+
+    def parts(self, inputs: Sequence[T]) -> Parts[T]:
+        return Parts(**dict(zip(self.format.specs(_as_matrix(self.shape)).present(), inputs, strict=True)))
+
+    def expanded(self, *inputs: Node) -> Node:
+        shape = _as_matrix(self.shape)
+        parts = self.parts([build.with_rank(x, len(shape)) for x in inputs])
+        return cast(build.reshape(self.format.decode(parts, shape), self.shape), self.dtype)
+
+    def evaluate(self, node: Node, values: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+        fusion = Fusion()
+        fusion.add_output(self.expanded(*(fusion.add_input(f"{i}", x.shape, x.dtype) for i, x in enumerate(values))))
+        return evaluate(fusion, values)[0]
+
+
+def quantize(
+    x: Node, format: QuantizedFormat, tensor_scale: Operand | None = None, random_bits: Node | None = None
+) -> Parts[Node]:
+    """The parts of `x` in a format. `x` is rounded to its own dtype first, so that fusing changes no byte."""
+    _check_logical(format, x.shape, x.dtype)
+    for name, option in {"tensor_scale": tensor_scale, "random_bits": random_bits}.items():
+        if option is not None and name not in format.options:
+            raise IRError(f"{format} takes no `{name}`")
+    if isinstance(tensor_scale, Node) and (tensor_scale.numel != 1 or not tensor_scale.dtype.is_floating_point):
+        raise IRError(f"`tensor_scale` must be one floating-point number, but is {tensor_scale}")
+    if random_bits is not None and not _is_words(random_bits, x):
+        raise IRError(f"`random_bits` must have a uint32 or int32 for each element of {x}, but is {random_bits}")
+
+    shape = _as_matrix(x.shape)
+    wide = _float(build.reshape(cast(build.detach(x), x.dtype), shape))
+    given = None if tensor_scale is None else build.detach(build.converted(tensor_scale, torch.float32))
+    parts = format.encode(
+        wide, x.dtype, given and build.reshape(given, ()), random_bits and build.reshape(random_bits, shape)
+    )
+    if x.ndim > 1 or isinstance(format, NVFP4):
+        return parts
+    return Parts(**{name: build.reshape(part, part.shape[1:]) for name, part in parts.present().items()})
+
+
+def dequantize(format: QuantizedFormat, parts: Parts[Node], shape: Sequence[int], dtype: torch.dtype) -> Node:
+    check_parts(format, parts, tuple(shape), dtype)
+    return Node(Dequantize(format, tuple(shape), dtype), *parts.present().values())
+
+
+def check_parts(
+    format: QuantizedFormat, parts: Parts[Node] | Parts[torch.Tensor], shape: Shape, dtype: torch.dtype
+) -> None:
+    """Raise `IRError` unless these can be the parts of a tensor of this shape and dtype."""
+    _check_logical(format, shape, dtype)
+    for name, part, spec in zip(Parts._fields, parts, format.specs(_as_matrix(shape)), strict=True):
+        if part is None or spec is None:
+            if part is not spec:
+                raise IRError(f"{format} {'needs' if spec else 'has no'} `{name}`")
+        elif part.dtype not in spec.dtypes:
+            wanted = " or ".join(map(dtype_name, spec.dtypes))
+            raise IRError(f"`{name}` of {format} must be {wanted}, not {dtype_name(part.dtype)}")
+        elif tuple(part.shape) not in spec.shapes and (len(shape) > 1 or (1, *part.shape) not in spec.shapes):
+            wanted = " or ".join(dict.fromkeys(str(list(x)) for x in spec.shapes))
+            raise IRError(f"`{name}` of {format} for {list(shape)} must have shape {wanted}, not {list(part.shape)}")
+
+
+def _check_logical(format: QuantizedFormat, shape: Shape, dtype: torch.dtype) -> None:
+    if not isinstance(format, QuantizedFormat):
+        raise IRError(f"`format` must be a format, such as fuser.FP8() or fuser.NVFP4(), not {format!r}")
+    if dtype not in LOGICAL_DTYPES:
+        raise IRError(f"{format} stands for {', '.join(map(dtype_name, LOGICAL_DTYPES))}, not {dtype_name(dtype)}")
+    if not shape:
+        raise IRError(f"{format} needs a tensor with at least one axis")
+
+
+def _is_words(random_bits: object, x: Node) -> bool:
+    is_words = isinstance(random_bits, Node) and random_bits.dtype in (torch.uint32, torch.int32)
+    return is_words and random_bits.shape in (x.shape, (x.numel,))  # type: ignore[attr-defined]
+
+
+def _as_matrix(shape: Shape) -> Shape:
+    return (1, *shape) if len(shape) == 1 else shape
+
+
+def _along_rows(shape: Shape, size: int) -> tuple[int, ...]:
+    return (*[1] * (len(shape) - 1), size)
+
+
+def _rounded_up(shape: Shape, units: tuple[int, int]) -> Shape:
+    return (*shape[:-2], *(count * unit for count, unit in zip(block_counts(shape[-2:], units), units, strict=True)))
+
+
+def _float(x: Node) -> Node:
+    return cast(x, torch.float32)
+
+
+def _peak(function: str, x: Node, block: tuple[int, ...]) -> Node:
+    """Each block's largest magnitude."""
+    peak = Node(Reduce(function, block), elementwise("abs", x))
+    return peak if x.numel else elementwise("maximum", peak, 0)
+
+
+def _over(x: Operand, scale: Operand) -> Node:
+    return elementwise("quotient", x, scale)
+
+
+def _clamp(x: Node, low: Operand, high: Operand) -> Node:
+    return elementwise("minimum", elementwise("maximum", x, low), high)
+
+
+def _to_e2m1(x: Node, random: Node | None) -> Node:
+    return elementwise("to_e2m1_stochastic", x, random) if random else elementwise("to_e2m1", x)
+
+
+def _parity(length: int, high_first: bool) -> Node:
+    return elementwise("add", build.iota(length), 1) if high_first else build.iota(length)
+
+
+def _pack(codes: Node, high_first: bool = False) -> Node:
+    placed = elementwise("as_nibble", codes, _parity(codes.shape[-1], high_first))
+    return cast(Node(Reduce("add", _along_rows(codes.shape, 2)), placed), torch.uint8)
+
+
+def _unpack(pairs: Node, shape: Shape, high_first: bool = False) -> Node:
+    return elementwise("nibble", spread(pairs, _along_rows(shape, 2), shape), _parity(shape[-1], high_first))
+
+
+def _row_major(x: Node) -> Node:
+    return build.copy(x, contiguous=True)
+
+
+def _group_major(scale: Node) -> Node:
+    """All rows' scales for one group lie together, from a multiple of 16 bytes, so that TMA can fetch them."""
+    pitch = -(-max(1, math.prod(scale.shape[:-1])) // 4) * 4
+    return Node(Copy(True, (*Strided.dense(scale.shape[:-1]).strides, pitch)), scale)
