@@ -16,8 +16,8 @@ from fuser.schedulers.matmul import ScheduledMatmul
 from fuser.schedulers.matmul.footprint import WARP_ROWS
 from fuser.schedulers.matmul.hopper import HopperFootprint, store_swizzle
 from fuser.schedulers.matmul.problem import as_stored, batch_step
-from fuser.schedulers.pointwise import ScheduledPointwise
 from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window
+from fuser.schedulers.tiles import ScheduledTiles
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,12 @@ class Launch:
     """How many blocks the schedule counts on an SM holding, which limits their registers."""
 
 
-def bind_pointwise(scheduled: ScheduledPointwise) -> Launch:
-    segment, program = scheduled.segment, scheduled.design.program
-    arguments = _addressed(segment.reads | segment.writes, (*program.reads, *program.writes))
+def bind_tiles(scheduled: ScheduledTiles) -> Launch:
+    segment, design = scheduled.segment, scheduled.design
+    arguments = _addressed(segment.reads | segment.writes, (*design.program.reads, *design.program.writes))
     arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts)
-    threads = math.prod(scheduled.design.schedule.threads)
-    return Launch(Geometry((math.prod(scheduled.tile_counts), 1, 1), (threads, 1, 1), 0), arguments)
+    blocks, threads = math.prod(scheduled.tile_counts) * design.cluster, math.prod(design.schedule.threads)
+    return Launch(Geometry((blocks, 1, 1), (threads, 1, 1), design.shared_bytes), arguments, design.cluster)
 
 
 def bind_matmul(scheduled: ScheduledMatmul) -> Launch:
@@ -136,6 +136,8 @@ def _addressed(windows: Mapping[str, Window], accesses: Sequence[Access]) -> dic
             arguments[f"{name}_row_stride"] = Fixed(I64, row_stride)
         if access.column_stride is None:
             arguments[f"{name}_column_stride"] = Fixed(I64, column_stride)
+        if window.padding:
+            arguments |= {f"{name}_{field}": Fixed(U32, size) for field, size in window.padding._asdict().items()}
     return arguments
 
 

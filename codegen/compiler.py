@@ -11,7 +11,7 @@ from fuser.codegen import vocabulary
 from fuser.codegen.builder import Builder
 from fuser.codegen.emitters.ampere import emit_ampere
 from fuser.codegen.emitters.hopper import emit_hopper
-from fuser.codegen.emitters.pointwise import emit_pointwise
+from fuser.codegen.emitters.tiled import emit_tiled
 from fuser.codegen.ptxas import Binary, assemble
 from fuser.codegen.recipe import Entry, Recipe
 from fuser.codegen.vocabulary.numba_bridge import compile_to_ptx
@@ -26,8 +26,7 @@ _WORDS = [name for name, value in vars(vocabulary).items() if not inspect.ismodu
 def emit(recipe: Recipe) -> str:
     """A Python module whose last definition is the kernel."""
     design, entry = recipe.design, recipe.entry
-    is_matmul = isinstance(design, MatmulDesign)
-    name = f"{design.program.body.name}_{'matmul' if is_matmul else 'pointwise'}"
+    name = f"{design.program.body.name}_{design.kind}"
     k = Builder(f"A kernel that fuser generated for {recipe.target.arch}.", _WORDS)
     with k.function(name, list(entry.parameters)) as (_, values):
         parameters = dict(zip(entry.parameters, values, strict=True))
@@ -36,7 +35,7 @@ def emit(recipe: Recipe) -> str:
         elif isinstance(design, MatmulDesign):
             emit_ampere(k, parameters, design)
         else:
-            emit_pointwise(k, parameters, design, entry.parameters["rows"], recipe.target.overlaps_launches)
+            emit_tiled(k, parameters, design, entry.parameters["rows"], recipe.target.overlaps_launches)
     return k.source()
 
 
@@ -52,9 +51,8 @@ def build(recipe: Recipe) -> Binary:
 
 def compile_kernel(kernel: Callable[..., None], entry: Entry, target: Target) -> Binary:
     """Compile a function written in the vocabulary, whether generated or by hand."""
-    capability = (*target.capability, "a") if target.is_hopper else target.capability
     bounds = (entry.threads, entry.blocks_per_sm) if entry.blocks_per_sm else (entry.threads,)
-    ptx = compile_to_ptx(kernel, list(entry.parameters.values()), capability, bounds)
+    ptx = compile_to_ptx(kernel, list(entry.parameters.values()), target, bounds)
     return assemble(_finish_entry(ptx, f"fuser_{kernel.__name__}", entry), target.arch)
 
 

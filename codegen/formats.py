@@ -41,10 +41,12 @@ I32 = Format("i32", 32, Category.SIGNED, torch.int32, "i")
 I64 = Format("i64", 64, Category.SIGNED, torch.int64, "q")
 F16 = Format("f16", 16, Category.STORAGE, torch.float16, "H")
 BF16 = Format("bf16", 16, Category.STORAGE, torch.bfloat16, "H")
+E4M3 = Format("e4m3", 8, Category.STORAGE, torch.float8_e4m3fn, "B")
+E5M2 = Format("e5m2", 8, Category.STORAGE, torch.float8_e5m2, "B")
 TF32 = Format("tf32", 32, Category.STORAGE, torch.float32, "f")
 F32 = Format("f32", 32, Category.FLOAT, torch.float32, "f")
 F64 = Format("f64", 64, Category.FLOAT, torch.float64, "d")
 
-FORMATS = {format.dtype: format for format in (PRED, U8, U32, U64, I8, I16, I32, I64, F16, BF16, F32, F64)}
+FORMATS = {format.dtype: format for format in (PRED, U8, U32, U64, I8, I16, I32, I64, E4M3, E5M2, F16, BF16, F32, F64)}
 OPERAND_FORMATS = {format.dtype: format for format in (F16, BF16, TF32)}
 """How the tensor cores read each dtype."""

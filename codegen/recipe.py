@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from fuser.codegen.binding import Launch, Mapped
 from fuser.codegen.formats import Format
 from fuser.schedulers.matmul.scheduler import MatmulDesign
-from fuser.schedulers.pointwise import PointwiseDesign
 from fuser.schedulers.target import Target
+from fuser.schedulers.tiles import TileDesign
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,6 @@ class Entry:
 class Recipe:
     """It holds no size, stride or address, so its text is the cache key of every launch that shares its binary."""
 
-    design: MatmulDesign | PointwiseDesign
+    design: MatmulDesign | TileDesign
     entry: Entry
     target: Target

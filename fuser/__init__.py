@@ -7,7 +7,7 @@ from fuser.ir.errors import ArgumentError, CompileError, FuserError, IRError, La
 from fuser.jitted import Jitted, jit
 from fuser.plan import Kernel, Plan
 from fuser.runtime.devices import simulate
-from fuser.schedulers import MatmulSchedule, PointwiseSchedule, Target
+from fuser.schedulers import MatmulSchedule, PointwiseSchedule, ReductionSchedule, Target
 from fuser.tracing.ir_ops import broadcast, fused_multiply_sum
 
 __all__ = [
@@ -22,6 +22,7 @@ __all__ = [
     "MatmulSchedule",
     "Plan",
     "PointwiseSchedule",
+    "ReductionSchedule",
     "ScheduleError",
     "Sweep",
     "Target",

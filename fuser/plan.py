@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fuser.codegen.binding import Launch, bind_matmul, bind_pointwise
+from fuser.codegen.binding import Launch, bind_matmul, bind_tiles
 from fuser.codegen.ptxas import Binary
 from fuser.codegen.recipe import Entry, Recipe
 from fuser.ir.errors import ScheduleError
@@ -15,7 +15,7 @@ from fuser.runtime.cache import binary_for
 from fuser.schedulers import Candidate, Target
 from fuser.schedulers.matmul import ScheduledMatmul
 from fuser.schedulers.planner import LeftToTorch, ScheduledFusion, Step
-from fuser.schedulers.pointwise import ScheduledPointwise
+from fuser.schedulers.tiles import ScheduledTiles
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Kernel:
 
     def __init__(self, step: Step, target: Target) -> None:
         self.segment, self.step, self.target = step.segment, step, target
-        self.scheduler = {ScheduledMatmul: "matmul", ScheduledPointwise: "pointwise", LeftToTorch: "torch"}[type(step)]
+        self.scheduler = "torch" if isinstance(step, LeftToTorch) else step.design.kind
         self.schedule: Any = None if isinstance(step, LeftToTorch) else step.best.schedule
 
     @property
@@ -50,7 +50,7 @@ class Kernel:
     @cached_property
     def launch(self) -> Launch:
         step = self._generated
-        return bind_matmul(step) if isinstance(step, ScheduledMatmul) else bind_pointwise(step)
+        return bind_matmul(step) if isinstance(step, ScheduledMatmul) else bind_tiles(step)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -77,7 +77,7 @@ class Kernel:
         return Resources(grid[0], block[0], shared_bytes, self.binary.registers, self.binary.spilled_bytes)
 
     @property
-    def _generated(self) -> ScheduledMatmul | ScheduledPointwise:
+    def _generated(self) -> ScheduledMatmul | ScheduledTiles:
         if isinstance(self.step, LeftToTorch):
             raise ScheduleError(f"this step runs in torch and has no kernel: {self.reasons[0]}")
         return self.step

@@ -1,7 +1,7 @@
 """Ops that relate a tensor to one value for each block of it: reductions, and the way back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -18,7 +18,13 @@ MAX_GROUP = 256
 MAX_BLOCK = 128 * 128
 """One block of threads holds a block of elements in its registers."""
 
-_REDUCTIONS = {"add": torch.sum, "maximum": torch.amax, "minimum": torch.amin, "fmax": torch.amax, "fmin": torch.amin}
+_REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
+    "add": torch.sum,
+    "maximum": torch.amax,
+    "minimum": torch.amin,
+    "fmax": torch.amax,
+    "fmin": torch.amin,
+}
 
 
 def identity(function: str, dtype: torch.dtype) -> Number:

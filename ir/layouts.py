@@ -1,8 +1,9 @@
 """The strides that eager torch gives each op's result. Results that go to memory take them too."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fuser.ir.arithmetic import Cast, Copy, Detach, Elementwise
+from fuser.ir.fusion import Fusion
 from fuser.ir.node import Node, Strided, View
 from fuser.ir.views import Expand
 
@@ -25,6 +26,14 @@ def eager_layout(node: Node, inputs: Sequence[Strided]) -> Strided:
         if all(stride or extent == 1 for extent, stride in zip(layout.shape, layout.strides, strict=True)):
             return row_major if frame_of(layout) == frame_of(row_major) else Strided.dense(node.shape, layout.order)
     return row_major
+
+
+def eager_layouts(fusion: Fusion, inputs: Mapping[Node, Strided]) -> dict[Node, Strided]:
+    layouts = dict(inputs)
+    for node in fusion.nodes():
+        if node not in layouts:
+            layouts[node] = eager_layout(node, [layouts[x] for x in node.inputs])
+    return layouts
 
 
 def are_disjoint(first: Strided, second: Strided) -> bool:

@@ -2,7 +2,7 @@
 
 from fuser.schedulers.choice import Candidate, Schedule
 from fuser.schedulers.matmul import MatmulSchedule
-from fuser.schedulers.pointwise import PointwiseSchedule
 from fuser.schedulers.target import TARGETS, Target
+from fuser.schedulers.tiles import PointwiseSchedule, ReductionSchedule
 
-__all__ = ["TARGETS", "Candidate", "MatmulSchedule", "PointwiseSchedule", "Schedule", "Target"]
+__all__ = ["TARGETS", "Candidate", "MatmulSchedule", "PointwiseSchedule", "ReductionSchedule", "Schedule", "Target"]

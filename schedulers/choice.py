@@ -1,6 +1,7 @@
 """What schedulers have in common: pinned fields, refusals and ranked candidates."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -52,6 +53,8 @@ class Refusal:
     reason: str
     rules_passed: int = 0
     """Of several refusals, the one that got furthest explains the most."""
+    fold: int | None = None
+    """Which of the segment's reductions is at fault, if one is."""
 
 
 S = TypeVar("S", bound=Schedule, covariant=True)
@@ -72,7 +75,13 @@ class Candidate(Generic[S]):
     bound: str
 
 
-def ceil_div(a: int, b: int) -> int:
+def overlap(costs: Sequence[Any], sharpness: float) -> Any:
+    """The time of costs that overlap, for each of an array of schedules: their maximum, and more where two are close."""
+    return sum(cost**sharpness for cost in costs) ** (1 / sharpness)
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    """Of ints, or of arrays of them."""
     return -(-a // b)
 
 

@@ -9,12 +9,18 @@ from typing import NamedTuple
 
 from fuser.ir import Fusion, Node
 from fuser.ir.arithmetic import Cast, Elementwise, MultiplySum
+from fuser.ir.assembly import Assembly
+from fuser.ir.blocks import WHOLE, Reduce
 from fuser.ir.dtypes import HALF, compute_dtype
 from fuser.ir.layouts import frame_of
 from fuser.ir.meetings import last_axis_owner
 from fuser.ir.node import Constant, Iota, Strided, View
+from fuser.schedulers.choice import Refusal
+from fuser.schedulers.folds import Fold
+from fuser.schedulers.frames import edges_of, nest, own_frame, restated
 from fuser.schedulers.placement import Placement, views_between
 from fuser.schedulers.segment import ACCUMULATORS, COUNTER, Buffer, Segment, Window, unique_name
+from fuser.schedulers.windows import Unaddressable, is_strided, window_in_space
 
 _INLINE_CONSTANTS = {0, 1, -1, 2, 0.5, float("inf"), float("-inf")}
 """Any other constant may have been computed from a size, so it is a kernel argument and costs no recompilation."""
@@ -37,59 +43,95 @@ class Use(NamedTuple):
     views: tuple[View, ...]
     frame: Strided
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether each position of the space reads the node's element of the same row-major position."""
+        layout: Strided | None = Strided.dense(self.node.shape)
+        for view in self.views:
+            layout = view.apply(layout) if layout and is_strided(view) else None
+        return layout is not None and frame_of(layout) == self.frame
+
 
 class Extraction:
     """The nodes that a kernel evaluates in order to perform `stores`."""
 
     def __init__(
-        self, placement: Placement, buffers: Mapping[Node, Buffer], stores: Sequence[Store], matmul: Node | None
+        self, placement: Placement, buffers: Mapping[Node, Buffer], stores: Sequence[Store], anchor: Node | None
     ) -> None:
-        self._placement, self._buffers, self._stores, self._matmul = placement, buffers, stores, matmul
-        self._products = [x for x in (matmul, matmul and placement.partners.get(matmul)) if x]
-        self._provided = {store.provides for store in stores}
-        self._roots = [self._use(store.value, (), frame_of(Strided.dense(store.value.shape))) for store in stores]
+        self._placement, self._buffers, self.stores, self.anchor = placement, buffers, stores, anchor
+        self.matmul = anchor if anchor and isinstance(anchor.op, MultiplySum) else None
+        self._products = [x for x in (self.matmul, self.matmul and placement.partners.get(self.matmul)) if x]
+        self._provided = {x.provides for x in stores if x.provides and not isinstance(x.provides.op, Assembly)}
+        self._roots = [self._use(store.value, (), own_frame(store.value.shape)) for store in stores]
         self._operands_of: dict[Use, list[Use]] = {}
         pending = list(self._roots)
         while pending:
             use = pending.pop()
             if use not in self._operands_of:
-                node = use.node
-                inputs = () if node in self._products or self._is_loaded(node) else node.inputs
-                self._operands_of[use] = [self._use(x, views_between(x, node) + use.views, use.frame) for x in inputs]
+                self._operands_of[use] = self._operand_uses(use)
                 pending += reversed(self._operands_of[use])
+        self.reductions: list[Node] = []
+        """The node behind each of the segment's folds, once it has been built."""
+
+    @property
+    def size(self) -> int:
+        return max(self._placement.edges[self.anchor]) if self.anchor else self.stores[0].value.numel
 
     def loads(self) -> list[tuple[Node, bool]]:
         """Each node that the kernel reads from memory, and whether it does so at other indices than its own."""
         operands = [(storage_of(x, self._buffers)[0], True) for x in self._operands()]
-        return operands + [(use.node, bool(use.views)) for use in self._operands_of if self._is_loaded(use.node)]
+        return operands + [(use.node, not use.is_in_place) for use in self._operands_of if self._is_loaded(use.node)]
 
-    def segment(self, name: str) -> Segment:
-        first = self._roots[0].frame
-        splits = self._placement.splits[self._matmul] if self._matmul else {1, self._stores[0].value.numel}
-        edges = sorted((splits | set(first.strides)) - {0}, reverse=True)
-        builder = _BodyBuilder(name, units=edges[1:], shape=tuple(a // b for a, b in pairwise(edges)))
-        if self._matmul:
-            builder.add_operands(self._matmul, [self._window(*storage_of(x, self._buffers)) for x in self._operands()])
+    def unstrided(self) -> list[Node]:
+        """What to store, so that the kernel itself needs nothing but strides to address its windows."""
+        views = [x.node for x in self._operands_of if isinstance(x.node.op, View) and not is_strided(x.node.op)]
+        tiled = [store.value for store in self.stores if store.window.pitch]
+        return [x for x in views if x not in self._placement.homes] + tiled
+
+    def segment(self, name: str) -> Segment | Refusal:
+        own = self._placement.edges[self.anchor] if self.anchor else {1, self.size}
+        edges = sorted(own.union(*(edges_of(root.frame) for root in self._roots)), reverse=True)
+        if not nest(edges):
+            return Refusal("its results' shapes have no axes in common")
+        builder, self.reductions = _BodyBuilder(name, edges), []
+        if self.matmul:
+            builder.add_operands(self.matmul, [window_of(x, self._buffers) for x in self._operands()])
         values: dict[Use, Node] = {}
-        for use in sorted(self._operands_of, key=lambda use: use.node.serial):
-            values[use] = self._lower(use, [values[x] for x in self._operands_of[use]], builder)
-        for store, root in zip(self._stores, self._roots, strict=True):
-            builder.write(values[root], store.window, root.frame)
-        return builder.finish(tuple(f"{store.window.buffer.name}: {store.reason}" for store in self._stores))
+        try:
+            for use in sorted(self._operands_of, key=lambda use: use.node.serial):
+                values[use] = self._lower(use, [values[x] for x in self._operands_of[use]], builder)
+            for store, root in zip(self.stores, self._roots, strict=True):
+                builder.write(values[root], store.window, root)
+        except Unaddressable as error:
+            return Refusal(str(error))
+        return builder.finish(tuple(dict.fromkeys(f"{x.window.buffer.name}: {x.reason}" for x in self.stores)))
 
     def _operands(self) -> Sequence[Node]:
         """The operand that the products share, then the other one of each."""
         side = (last_axis_owner(self._products[0]) if len(self._products) > 1 else 1) or 0
         return [x.inputs[1 - side] for x in self._products[:1]] + [x.inputs[side] for x in self._products]
 
+    def _operand_uses(self, use: Use) -> list[Use]:
+        node = use.node
+        if node in self._products or self._is_loaded(node):
+            return []
+        if isinstance(node.op, Reduce):
+            return [self._use(node.inputs[0], (), self._placement.operand_frames[node])]
+        return [self._use(x, views_between(x, node) + use.views, use.frame) for x in node.inputs]
+
     def _lower(self, use: Use, operands: list[Node], builder: _BodyBuilder) -> Node:
         node = use.node
-        if self._is_loaded(node) or isinstance(node.op, Iota):
-            return builder.read(self._window(node, use.views), use.frame)
+        if self._is_loaded(node):
+            return builder.read(Window(self._buffers[node], self._buffers[node].layout), use)
+        if isinstance(node.op, Iota):
+            return builder.read(Window(COUNTER, Strided.dense(node.shape)), use)
         if node in self._products:
             value = builder.body.inputs[self._products.index(node)]
         elif not node.inputs:
             value = builder.number(node)
+        elif isinstance(node.op, Reduce):
+            value = builder.fold(node.op.function, operands[0], use)
+            self.reductions += [node] * (value is not operands[0])
         else:
             value = builder.apply(node.op, *operands) if isinstance(node.op, Elementwise | Cast) else operands[0]
         # Readers in this kernel must see what readers in later kernels will.
@@ -97,15 +139,12 @@ class Extraction:
 
     def _use(self, node: Node, views: tuple[View, ...], frame: Strided) -> Use:
         home = self._placement.homes.get(node)
-        return Use(node, (), home.frame) if home and home.matmul is self._matmul else Use(node, views, frame)
+        if home and home.anchor is self.anchor:
+            return Use(node, (home.spread,) if home.spread else (), home.frame)
+        return Use(node, views, frame)
 
     def _is_loaded(self, node: Node) -> bool:
         return node in self._buffers and node not in self._provided
-
-    def _window(self, node: Node, views: Sequence[View]) -> Window:
-        if self._is_loaded(node):
-            return window_onto(self._buffers[node], self._buffers[node].layout, views)
-        return window_onto(COUNTER, Strided.dense(node.shape), views)
 
 
 def storage_of(node: Node, buffers: Mapping[Node, Buffer]) -> tuple[Node, tuple[View, ...]]:
@@ -118,20 +157,23 @@ def storage_of(node: Node, buffers: Mapping[Node, Buffer]) -> tuple[Node, tuple[
     return node, views
 
 
-def window_onto(buffer: Buffer, layout: Strided, views: Sequence[View]) -> Window:
+def window_of(node: Node, buffers: Mapping[Node, Buffer]) -> Window:
+    """Where a node that is in memory, or a view of one, lies there."""
+    stored, views = storage_of(node, buffers)
+    layout = buffers[stored].layout
     for view in views:
         applied = view.apply(layout)
         assert applied, "the placement stores every reshape that strides cannot express"
         layout = applied
-    return Window(buffer, layout)
+    return Window(buffers[stored], layout)
 
 
 class _BodyBuilder:
-    """Collects a segment. Axis i of its iteration space steps through the frames' positions by `units[i]`."""
+    """Collects a segment, whose axes lie between `edges` in the frames' positions."""
 
-    def __init__(self, name: str, units: Sequence[int], shape: tuple[int, ...]) -> None:
-        self.body, self._units = Fusion(unique_name(name, ())), units
-        self._segment = Segment(shape, self.body, {}, {})
+    def __init__(self, name: str, edges: Sequence[int]) -> None:
+        self.body, self._edges = Fusion(unique_name(name, ())), edges
+        self._segment = Segment(tuple(a // b for a, b in pairwise(edges)), self.body, {}, {})
         self._names = set(ACCUMULATORS)
         self._known: dict[object, Node] = {}
 
@@ -143,13 +185,13 @@ class _BodyBuilder:
         summed = [[axis] for axis in matmul.op.axes if any(x.shape[axis] > 1 for x in matmul.inputs)]
         for window in windows:
             window = Window(window.buffer, frame_of(window.layout))
-            outer = self._restate(window.regrouped(kept), frame_of(Strided.dense(matmul.shape))).layout
+            outer = restated(window.regrouped(kept).layout, own_frame(matmul.shape), self._edges)
             inner = window.regrouped(summed).layout
             layout = Strided(outer.shape + inner.shape, outer.strides + inner.strides, outer.offset)
             self._segment.operands[self._name(window.buffer.name)] = Window(window.buffer, layout)
 
-    def read(self, window: Window, frame: Strided) -> Node:
-        window = self._restate(window, frame)
+    def read(self, whole: Window, use: Use) -> Node:
+        window = window_in_space(whole, use.views, use.frame, self._edges)
         if window not in self._known:
             name = self._name(window.buffer.name)
             self._segment.reads[name] = window
@@ -168,12 +210,18 @@ class _BodyBuilder:
     def apply(self, op: Elementwise | Cast, *operands: Node) -> Node:
         return self._known.setdefault((op, *operands), Node(op, *operands))
 
+    def fold(self, function: str, operand: Node, use: Use) -> Node:
+        """A reduction's blocks are the indices that would share an element if its result were in memory."""
+        result = window_in_space(Window(COUNTER, Strided.dense(use.node.shape)), use.views, use.frame, self._edges)
+        block = tuple(result.block(axis) if stride else WHOLE for axis, stride in enumerate(result.strides))
+        return Node(Fold(function, block), operand) if set(block) - {1} else operand
+
     def rounded(self, value: Node, like: Node) -> Node:
         exact = value.dtype == like.dtype and (like.dtype not in HALF or not isinstance(value.op, Elementwise))
         return value if exact else self.apply(Cast(like.dtype), value)
 
-    def write(self, value: Node, window: Window, frame: Strided) -> None:
-        self._segment.writes[self._name(window.buffer.name)] = self._restate(window, frame)
+    def write(self, value: Node, whole: Window, use: Use) -> None:
+        self._segment.writes[self._name(whole.buffer.name)] = window_in_space(whole, use.views, use.frame, self._edges)
         self.body.add_output(value)
 
     def finish(self, reasons: tuple[str, ...]) -> Segment:
@@ -183,12 +231,3 @@ class _BodyBuilder:
         name = unique_name(text, self._names)
         self._names.add(name)
         return name
-
-    def _restate(self, window: Window, frame: Strided) -> Window:
-        """Turn a window over a frame's axes into one over the iteration space, whose axes subdivide them."""
-        shape, strides = [], []
-        for unit, extent in zip(self._units, self._segment.shape, strict=True):
-            step, axis = max((step, axis) for axis, step in enumerate(frame.strides) if 0 < step <= unit)
-            shape.append(extent if window.layout.shape[axis] > 1 else 1)
-            strides.append(window.strides[axis] * (unit // step))
-        return Window(window.buffer, Strided(tuple(shape), tuple(strides), window.layout.offset))

@@ -6,12 +6,13 @@ from typing import TypeAlias, TypeVar
 
 from fuser.ir import Fusion, Node, run_passes
 from fuser.ir.errors import ScheduleError
-from fuser.schedulers.choice import Schedule
-from fuser.schedulers.matmul import MatmulSchedule, ScheduledMatmul, analyse, refuse_matmul
-from fuser.schedulers.pointwise import PointwiseSchedule, ScheduledPointwise, schedule_pointwise
+from fuser.ir.layouts import eager_layouts
+from fuser.schedulers.choice import Refusal, Schedule
+from fuser.schedulers.matmul import MatmulSchedule, ScheduledMatmul, analyse, refuse_epilogue, refuse_matmul
 from fuser.schedulers.segment import Buffer, Segment, Window
-from fuser.schedulers.segmenter import split
+from fuser.schedulers.segmenter import Schedulers, split
 from fuser.schedulers.target import Target
+from fuser.schedulers.tiles import ScheduledTiles, refuse_tiles, schedule_kind
 
 Pins: TypeAlias = Schedule | Mapping[int, Schedule] | None
 """One schedule for every kernel of its pattern, or schedules by kernel index."""
@@ -27,7 +28,7 @@ class LeftToTorch:
     notes: tuple[str, ...]
 
 
-Step: TypeAlias = ScheduledMatmul | ScheduledPointwise | LeftToTorch
+Step: TypeAlias = ScheduledMatmul | ScheduledTiles | LeftToTorch
 
 
 @dataclass(frozen=True)
@@ -42,16 +43,30 @@ def schedule_fusion(
     fusion: Fusion, arguments: Mapping[Node, Buffer], target: Target, pins: Pins, tf32: bool
 ) -> ScheduledFusion:
     """A pure function of its arguments. `arguments` has each tensor input's buffer; `tf32` is torch's setting."""
+    layouts = eager_layouts(fusion, {x: buffer.layout for x, buffer in arguments.items()})
+    promised = [layouts[x.base] for x in fusion.outputs]
     *_, (_, fusion) = run_passes(fusion)
-    segmentation = split(fusion, arguments, lambda matmul: refuse_matmul(matmul.inputs[0].dtype, target, tf32) is None)
+
+    def takes_epilogue(matmul: Node) -> bool:
+        return refuse_matmul(matmul.inputs[0].dtype, target, tf32) is None
+
+    def refuse(segment: Segment) -> Refusal | None:
+        return None if segment.is_plain else (refuse_epilogue if segment.operands else refuse_tiles)(segment, target)
+
+    results = {
+        x.base: layout for x, layout in zip(fusion.outputs, promised, strict=True) if x.base.shape == layout.shape
+    }
+    segmentation = split(fusion, arguments, results, Schedulers(takes_epilogue, refuse))
     steps: list[Step] = []
 
-    def add_pointwise(segment: Segment) -> None:
-        steps.append(schedule_pointwise(segment, target, _pinned(pins, len(steps), PointwiseSchedule)))
+    def add_tiles(segment: Segment, pins: Pins) -> None:
+        steps.append(step := ScheduledTiles(segment, target, _pinned(pins, len(steps), schedule_kind(segment))))
+        if step.remainder:  # A schedule for all reductions is not meant for one that it gave rise to.
+            add_tiles(step.remainder, pins if isinstance(pins, Mapping) else None)
 
     for segment in segmentation.segments:
         if not segment.operands:
-            add_pointwise(segment)
+            add_tiles(segment, pins)
         elif refusal := refuse_matmul(segment.windows[0].buffer.dtype, target, tf32):
             if isinstance(pins, MatmulSchedule) or (isinstance(pins, Mapping) and len(steps) in pins):
                 raise ScheduleError(f"kernel {len(steps)} has a pinned schedule, but {refusal.reason}")
@@ -59,7 +74,7 @@ def schedule_fusion(
         else:
             problem = analyse(segment)
             for copy in problem.copies:
-                add_pointwise(copy)
+                add_tiles(copy, pins)
             steps.append(ScheduledMatmul(problem, target, _pinned(pins, len(steps), MatmulSchedule)))
 
     # With empty tensors there may be nothing to run, whatever was pinned.

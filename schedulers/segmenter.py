@@ -1,21 +1,34 @@
-"""Splits a fusion into segments, one for each kernel, in the order that they run."""
+"""Splits a fusion into segments, one for each kernel, in the order that they run.
+
+It first fuses all that the graph allows. Wherever a scheduler refuses a segment it makes a cut, and tries again.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import networkx as nx
 
 from fuser.ir import Fusion, Node
-from fuser.ir.arithmetic import MultiplySum
-from fuser.ir.errors import ArgumentError
+from fuser.ir.assembly import Assembly
+from fuser.ir.errors import ScheduleError
 from fuser.ir.layouts import frame_of
 from fuser.ir.node import Strided, View
-from fuser.schedulers.extraction import Extraction, Store, storage_of, window_onto
-from fuser.schedulers.placement import Placement
-from fuser.schedulers.segment import Buffer, Segment, Window, copy_segment
+from fuser.schedulers.choice import Refusal
+from fuser.schedulers.extraction import Extraction, Store, window_of
+from fuser.schedulers.placement import Cuts, Placement
+from fuser.schedulers.segment import Buffer, Segment, Window
+from fuser.schedulers.stores import Updates, stores_of
 
 MAX_MERGED_TENSORS = 12
 """A pointwise kernel holds a tile of each of its tensors in registers, so merging stops at about this many."""
+
+
+class Schedulers(NamedTuple):
+    """What the segmenter asks."""
+
+    takes_epilogue: Callable[[Node], bool]
+    refuse: Callable[[Segment], Refusal | None]
 
 
 @dataclass(frozen=True)
@@ -24,104 +37,103 @@ class Segmentation:
     outputs: list[Window]
 
 
-@dataclass(eq=False)
-class _Group:
-    """The stores of one kernel, and its matmul if it has one."""
-
-    matmul: Node | None
-    stores: list[Store]
+Answer: TypeAlias = Segment | Refusal
 
 
-def split(fusion: Fusion, arguments: Mapping[Node, Buffer], takes_epilogue: Callable[[Node], bool]) -> Segmentation:
-    """`arguments` has a buffer for each tensor input. `takes_epilogue` asks the schedulers about a matmul."""
-    placement = Placement(fusion, {x: buffer.layout for x, buffer in arguments.items()}, takes_epilogue)
-    buffers = dict(arguments)
-    results = {x.base for x in fusion.outputs}
-    stores = []
-    for node in (x for x in placement.nodes if x in placement.stored):
-        buffers[node] = Buffer("out" if node in results else "temp", node.dtype, placement.layouts[node])
-        # A stored reshape is its input, written in row-major order.
-        value = node.inputs[0] if isinstance(node.op, View) else node
-        layout = Strided.dense(value.shape) if value is not node else buffers[node].layout
-        stores.append(Store(value, Window(buffers[node], layout), placement.stored[node], node))
-
-    def segments_for(destinations: Mapping[Node, Buffer]) -> list[Segment]:
-        updates = [Store(fusion.updates[x], _whole(buffer), "an update") for x, buffer in destinations.items()]
-        groups = _ordered_groups(placement, buffers, [s for s in (*stores, *updates) if s.value.numel])
-        return [Extraction(placement, buffers, g.stores, g.matmul).segment(fusion.name) for g in groups]
-
-    updated = {x: _writable(arguments[x]) for x in fusion.updates if x.numel}
-    segments = segments_for(updated)
-    if any(_is_overwritten_early(buffer, segments) for buffer in updated.values()):
-        staged = {x: Buffer("temp", x.dtype, Strided.dense(x.shape, updated[x].layout.order)) for x in updated}
-        segments = segments_for(staged)
-        for x, buffer in updated.items():
-            reason = f"{buffer.name}: updated last, because other elements' results need its old values"
-            segments.append(copy_segment(_whole(staged[x]), _whole(buffer), reason))
-
-    outputs = [storage_of(x, buffers) for x in fusion.outputs]
-    return Segmentation(segments, [window_onto(buffers[x], buffers[x].layout, views) for x, views in outputs])
+def split(
+    fusion: Fusion, arguments: Mapping[Node, Buffer], layouts: Mapping[Node, Strided], schedulers: Schedulers
+) -> Segmentation:
+    """`arguments` has a buffer for each tensor input, and `layouts` the strides that outputs must have."""
+    given = {**layouts, **{x: buffer.layout for x, buffer in arguments.items()}}
+    cuts: dict[tuple[Node, Node | None], str] = {}
+    is_staged = False
+    while True:
+        attempt = _Attempt(fusion, arguments, Placement(fusion, given, schedulers.takes_epilogue, cuts), schedulers)
+        updates = Updates(fusion.updates, attempt.buffers)
+        stores, copies = updates.staged() if is_staged else (updates.direct, [])
+        answers = attempt.answers(stores)
+        segments = [answer for answer in answers.values() if isinstance(answer, Segment)]
+        for kernel, answer in answers.items():
+            cuts |= _cut(kernel, answer, cuts) if isinstance(answer, Refusal) else {}
+        if len(segments) == len(answers):
+            if is_staged or updates.are_safe_in(segments):
+                return Segmentation(segments + copies, [window_of(x, attempt.buffers) for x in fusion.outputs])
+            is_staged = True
 
 
-def _whole(buffer: Buffer) -> Window:
-    return Window(buffer, buffer.layout)
+def _cut(kernel: Extraction, refusal: Refusal, cuts: Cuts) -> Cuts:
+    """The least that is left to give up: the reduction at fault, any other, or windows that are not strided."""
+    suspects = [*kernel.reductions[refusal.fold :][: refusal.fold is not None], *reversed(kernel.reductions)]
+    options = [[(node, kernel.anchor)] for node in suspects] + [[(node, None) for node in kernel.unstrided()]]
+    for option in options:
+        if untried := [cut for cut in option if cut not in cuts]:
+            return dict.fromkeys(untried, refusal.reason)
+    raise ScheduleError(f"no kernel can compute {kernel.stores[0].value}: {refusal.reason}")
 
 
-def _writable(buffer: Buffer) -> Buffer:
-    layout, reach = frame_of(buffer.layout), 1
-    for axis in reversed(layout.order):
-        if layout.shape[axis] > 1 and layout.strides[axis] < reach:
-            raise ArgumentError(
-                f"`{buffer.name}` is updated in place, so its elements must not share memory, "
-                f"but it has shape {list(layout.shape)} and strides {list(buffer.layout.strides)}"
-            )
-        reach += (layout.shape[axis] - 1) * layout.strides[axis]
-    return buffer
+class _Attempt:
+    """The kernels of one placement."""
+
+    def __init__(
+        self, fusion: Fusion, arguments: Mapping[Node, Buffer], placement: Placement, schedulers: Schedulers
+    ) -> None:
+        self._name, self._placement, self._refuse = fusion.name, placement, schedulers.refuse
+        results, stored = {x.base for x in fusion.outputs}, [x for x in placement.nodes if x in placement.stored]
+        self.buffers = dict(arguments)
+        self.buffers |= {x: Buffer("out" if x in results else "temp", x.dtype, placement.layouts[x]) for x in stored}
+        self._stores = [store for x in stored if x.numel for store in stores_of(x, placement.stored[x], self.buffers)]
+
+    def answers(self, updates: Sequence[Store]) -> dict[Extraction, Answer]:
+        """Each kernel in order, with its segment or the reason that it has none. Neighbours merge where they can."""
+        answers: dict[Extraction, Answer] = {}
+        for kernel in self._ordered([*self._stores, *updates]):
+            last = next(reversed(answers), None)
+            if last and _is_worth_merging(last, kernel):
+                merged = self._kernel([*last.stores, *kernel.stores], last.anchor or kernel.anchor)
+                if isinstance(answer := self._ask(merged), Segment):
+                    del answers[last]
+                    answers[merged] = answer
+                    continue
+            answers[kernel] = self._ask(kernel)
+        return answers
+
+    def _kernel(self, stores: Sequence[Store], anchor: Node | None) -> Extraction:
+        return Extraction(self._placement, self.buffers, stores, anchor)
+
+    def _ask(self, kernel: Extraction) -> Answer:
+        segment = kernel.segment(self._name)
+        return segment if isinstance(segment, Refusal) else self._refuse(segment) or segment
+
+    def _ordered(self, stores: Sequence[Store]) -> list[Extraction]:
+        """A kernel for each anchor and for each other store, with producers before their readers."""
+        groups: dict[object, list[Store]] = {}
+        for store in stores:
+            groups.setdefault(self._placement.writer_of(store.value, store.provides) or id(store), []).append(store)
+        kernels = [self._kernel(own, key if isinstance(key, Node) else None) for key, own in groups.items()]
+
+        graph = nx.DiGraph()  # Its nodes are kernels, and the values that pass between them.
+        graph.add_nodes_from(kernels)
+        graph.add_edges_from((kernel, x.provides) for kernel in kernels for x in kernel.stores if x.provides)
+        graph.add_edges_from((x, kernel) for kernel in kernels for x, _ in kernel.loads())
+
+        def earliest(x: Extraction | Node) -> int:
+            return -1 if isinstance(x, Node) else (x.anchor or x.stores[0].value).serial
+
+        return [x for x in nx.lexicographical_topological_sort(graph, key=earliest) if isinstance(x, Extraction)]
 
 
-def _is_overwritten_early(buffer: Buffer, segments: Sequence[Segment]) -> bool:
-    """Whether anything reads an element of `buffer` after, or in a race with, the write that replaces it."""
-    written = None
-    for segment in segments:
-        own = next((window for window in segment.writes.values() if window.buffer is buffer), None)
-        written = written or own
-        others = [*segment.operands.values(), *(window for window in segment.reads.values() if window != own)]
-        if written and any(window.buffer is buffer for window in others):
-            return True
-    return False
-
-
-def _ordered_groups(placement: Placement, buffers: Mapping[Node, Buffer], stores: Sequence[Store]) -> list[_Group]:
-    """One group for each matmul and each run of like pointwise stores, with producers before their readers."""
-    groups: dict[object, _Group] = {}
-    for store in stores:
-        home = placement.homes.get(store.value)
-        computes_sum = isinstance(store.value.op, MultiplySum) and store.provides is store.value
-        matmul = home.matmul if home else store.value if computes_sum else None
-        groups.setdefault(matmul or id(store), _Group(matmul, [])).stores.append(store)
-
-    producer = {store.provides: group for group in groups.values() for store in group.stores}
-    loads = {group: Extraction(placement, buffers, group.stores, group.matmul).loads() for group in groups.values()}
-    graph = nx.DiGraph()
-    graph.add_nodes_from(loads)
-    graph.add_edges_from((producer[x], group) for group in loads for x, _ in loads[group] if x in producer)
-
-    ordered: list[_Group] = []
-    for group in nx.lexicographical_topological_sort(graph, key=lambda g: (g.matmul or g.stores[0].value).serial):
-        if ordered and _can_merge(ordered[-1], group, loads):
-            ordered[-1].stores += group.stores
-            loads[ordered[-1]] += loads[group]
-        else:
-            ordered.append(group)
-    return ordered
-
-
-def _can_merge(first: _Group, second: _Group, loads: Mapping[_Group, Sequence[tuple[Node, bool]]]) -> bool:
-    if first.matmul or second.matmul or len({*loads[first], *loads[second]}) + len(first.stores) >= MAX_MERGED_TENSORS:
+def _is_worth_merging(first: Extraction, second: Extraction) -> bool:
+    """Pointwise work joins its like, or a reduction that walks the same tensors."""
+    if first.matmul or second.matmul or (first.anchor and second.anchor) or first.size != second.size:
         return False
-    layouts = [frame_of(group.stores[0].window.layout) for group in (first, second)]
-    written = {store.provides for store in first.stores}
-    alike = layouts[0].shape == layouts[1].shape and layouts[0].order == layouts[1].order
-    return alike and not any(
-        node in written and (elsewhere or isinstance(node.op, View)) for node, elsewhere in loads[second]
-    )
+    loads, later_loads, written = set(first.loads()), set(second.loads()), {x.provides for x in first.stores}
+    if len(loads | later_loads) + len(first.stores) >= MAX_MERGED_TENSORS:
+        return False
+    # The merged kernel recomputes what the second would have loaded.
+    shared = [(node, elsewhere) for node, elsewhere in later_loads if node in written]
+    if any(elsewhere or first.anchor or isinstance(node.op, View | Assembly) for node, elsewhere in shared):
+        return False
+    if first.anchor or second.anchor:
+        return bool(shared) or any(not elsewhere and x.numel == first.size for x, elsewhere in loads & later_loads)
+    layouts = [frame_of(kernel.stores[0].window.layout) for kernel in (first, second)]
+    return layouts[0].shape == layouts[1].shape and layouts[0].order == layouts[1].order

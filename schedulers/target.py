@@ -39,6 +39,15 @@ class Target:
         return self.capability >= (9, 0)
 
     @property
+    def has_clusters(self) -> bool:
+        return self.capability >= (9, 0)
+
+    @property
+    def converts_fp8(self) -> bool:
+        """Whether the GPU has instructions that convert to and from FP8."""
+        return self.capability >= (8, 9)
+
+    @property
     def arch(self) -> str:
         return f"sm_{self.capability[0]}{self.capability[1]}{'a' * self.is_hopper}"
 

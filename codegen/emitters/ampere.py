@@ -6,7 +6,7 @@ from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.emitters.epilogue import Epilogue
 from fuser.codegen.emitters.ring import CopyRing
-from fuser.codegen.emitters.tensors import Parameters, matrix_of
+from fuser.codegen.emitters.tensors import Parameters, clear_paddings, matrix_of
 from fuser.codegen.emitters.tiles import consumer_corner, locate, operand_tiles
 from fuser.codegen.formats import FORMATS
 from fuser.schedulers.matmul.scheduler import MatmulDesign
@@ -52,6 +52,7 @@ def emit_ampere(k: Builder, p: Parameters, design: MatmulDesign) -> None:
     )
     v.await_copies(0)
     epilogue.finish(acc)
+    clear_paddings(k, p, design.program, range(footprint.threads))
 
 
 Read = Callable[[int], Value]

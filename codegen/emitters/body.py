@@ -1,17 +1,19 @@
 """The one walk that turns a segment's arithmetic into tile operations, for every kind of kernel."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 
 from fuser.codegen import vocabulary
-from fuser.codegen.builder import Builder, Value
+from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.formats import FORMATS
 from fuser.ir import Fusion, Node
 from fuser.ir.arithmetic import Cast, Elementwise
 from fuser.ir.dtypes import compute_dtype
 from fuser.ir.node import Constant
+from fuser.schedulers.folds import Fold, fold_nodes
 
 _LONGEST_EXPRESSION = 60
 
@@ -31,11 +33,33 @@ _SPELLINGS: dict[str, Callable[..., Value]] = {
 """The functions that a kernel does not call by their IR names."""
 
 
-def emit_body(k: Builder, name: str, body: Fusion, result_dtypes: list[torch.dtype]) -> Value:
-    """Define a function from one tile for each of the body's inputs to one for each result, ready to store."""
-    graph = body.graph()
-    with k.function(name, [x.op.label for x in body.inputs], decorator="primitive") as (function, parameters):
-        held = {x: (value, x.dtype) for x, value in zip(body.inputs, parameters, strict=True)}
+class Body:
+    """A function from one tile for each of a body's inputs to one for each result, in the dtypes asked for.
+
+    `teams` has one for each of its reductions. Those also need to know the place of the tiles.
+    """
+
+    def __init__(
+        self, k: Builder, name: str, body: Fusion, dtypes: Sequence[torch.dtype], teams: Sequence[Value] = ()
+    ) -> None:
+        self._k, self._names = k, [x.op.label for x in body.inputs]
+        self._has_folds, self._function = bool(teams), _define(k, name, body, dtypes, teams)
+
+    def __call__(self, inputs: Mapping[str, Value], results: Sequence[str], place: Any = None) -> list[Value]:
+        arguments = [*(inputs[name] for name in self._names), *[place] * self._has_folds]
+        return self._k.unpack(results, call(self._function, *arguments), as_tuple=len(results) > 1)
+
+
+def combiner(k: Builder, fold: Node) -> Value:
+    assert isinstance(fold.op, Fold)
+    return k.imported(fold.op.function)
+
+
+def _define(k: Builder, name: str, body: Fusion, dtypes: Sequence[torch.dtype], teams: Sequence[Value]) -> Value:
+    graph, team_of = body.graph(), dict(zip(fold_nodes(body), teams, strict=True))
+    names = [*(x.op.label for x in body.inputs), *["place"] * bool(teams)]
+    with k.function(name, names, decorator="primitive") as (function, parameters):
+        held = {x: (value, x.dtype) for x, value in zip(body.inputs, parameters, strict=False)}
 
         def read(node: Node, dtype: torch.dtype) -> Value:
             value, own = held[node]
@@ -51,12 +75,15 @@ def emit_body(k: Builder, name: str, body: Fusion, result_dtypes: list[torch.dty
                 case Elementwise(spelling) as op:
                     apply = _SPELLINGS.get(spelling) or getattr(vocabulary, spelling)
                     value, dtype = apply(*map(read, node.inputs, op.operand_dtypes())), compute_dtype(node.dtype)
+                case Fold():
+                    dtype, place = node.dtype, parameters[-1]
+                    value = vocabulary.fold(combiner(k, node), read(node.inputs[0], dtype), team_of[node], place)
                 case _:
                     continue
             readers = sum(x.inputs.count(node) for x in graph[node]) + body.outputs.count(node)
-            if node.inputs and (readers > 1 or len(str(value)) > _LONGEST_EXPRESSION):
-                value = k.let("value", value)
+            if node.inputs and (readers > 1 or node in team_of or len(str(value)) > _LONGEST_EXPRESSION):
+                value = k.let(node.op.label if node in team_of else "value", value)
             held[node] = value, dtype
-        results = list(map(read, body.outputs, result_dtypes))
+        results = list(map(read, body.outputs, dtypes))
         k.give(results if len(results) > 1 else results[0])
     return function

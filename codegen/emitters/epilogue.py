@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
+from fuser.codegen.emitters.body import Body
 from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, batch_offset
 from fuser.codegen.formats import FORMATS
 from fuser.schedulers.access import Access
@@ -12,6 +14,8 @@ from fuser.schedulers.choice import ceil_div
 from fuser.schedulers.matmul.footprint import WARP_ROWS, Slice
 from fuser.schedulers.matmul.hopper import WARPGROUP, HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
+from fuser.schedulers.segment import ACCUMULATORS, ALIGNMENT
+from fuser.schedulers.teams import Team
 
 
 class Epilogue:
@@ -24,7 +28,10 @@ class Epilogue:
         self._program, self._footprint = design.program, design.footprint
         self._top, self._left = k.let("top", top), k.let("left", left)
         self._lane = k.let("lane", v.lane_index())
-        self._tensors = Tensors(k, p, design.program, batch, "epilogue")
+        self._tensors = Tensors(k, p, design.program, batch)
+        # In a fragment, each row lies in four neighbouring lanes, two columns to a lane.
+        teams = [k.constant("TEAM", Team.of(x, (8, 4), (1, 2), design.program.multiples)) for x in design.program.folds]
+        self._body = Body(k, "epilogue", design.program.body, [x.dtype for x in design.program.writes], teams)
         self._held = {access: self._hold(access) for access in self._footprint.held}
         self._loaded: list[dict[Access, Value]] = []
         """For each slice whose loads have been issued, its tile of every streamed input."""
@@ -39,7 +46,11 @@ class Epilogue:
             self._load_ahead(self._footprint.slices_loaded(before=number))
             with self._k.scope(), self._sums(acc, number) as sums:
                 tiles = {x.name: self._input(x, number) for x in self._program.reads}
-                self._store(number, self._tensors.compute(tiles, sums))
+                inputs = self._tensors.numbers | tiles | dict(zip(ACCUMULATORS, sums, strict=False))
+                region, writes = self._placed(self._layout(part), part.row, part.column, run=2), self._program.writes
+                place = region.layout, region.origin, self._tensors.extents
+                results = self._body(inputs, [f"{access.name}_tile" for access in writes], place)
+                self._store(number, dict(zip(writes, results, strict=True)))
 
     @contextmanager
     def _sums(self, acc: Value, number: int) -> Iterator[list[Value]]:
@@ -52,7 +63,8 @@ class Epilogue:
         for access, tile in results.items():
             region = self._region(access, part)
             if region.run > 2:
-                tile = v.trade_in_quads(tile, self._layout(part), region.layout)
+                narrow = replace(region, layout=self._layout(part))
+                tile = v.trade_in_quads(tile, *(self._tensors.layout(access, x) for x in (narrow, region)))
             self._tensors.store(access, tile, region)
 
     def _hold(self, access: Access) -> Value:
@@ -83,12 +95,14 @@ class Epilogue:
         return self._k.constant(f"SLICE_{part.width}", call(self._k.imported("fragment"), WARP_ROWS, part.width))
 
     def _region(self, access: Access, part: Slice) -> Region:
-        """A fragment gives a lane 4 bytes of a 16-bit row. Moving 16 and trading them fills whole sectors."""
-        if access.vector == 8 and access.dtype.itemsize == 2 and access.varies_by_row and part.width % 32 == 0:
-            wide = self._k.constant(
-                f"WIDE_{part.width}", call(self._k.imported("fragment"), WARP_ROWS, part.width, run=8)
-            )
-            return self._placed(wide, part.row, part.column, run=8)
+        """A fragment gives a lane at most 4 bytes of a row. Moving 16 and trading them fills whole sectors."""
+        size, is_result = access.dtype.itemsize, access in self._program.writes
+        run = ALIGNMENT // size * access.block[1]
+        is_narrow = (size == 2 and access.is_dense) or (size == 1 and is_result and access.spans in ((1, 1), (1, 2)))
+        is_aligned = access.vector * size == ALIGNMENT and self._footprint.consumer_tile[1] % run == 0
+        if is_narrow and is_aligned and part.width % (4 * run) == 0:
+            wide = call(self._k.imported("fragment"), WARP_ROWS, part.width, run=run)
+            return self._placed(self._k.constant(f"WIDE_{part.width}", wide), part.row, part.column, run)
         return self._placed(self._layout(part), part.row, part.column, run=2)
 
     def _whole(self) -> Region:

@@ -9,7 +9,7 @@ from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.emitters.epilogue import HopperEpilogue
 from fuser.codegen.emitters.feed import Feed
 from fuser.codegen.emitters.ring import BarrierRing
-from fuser.codegen.emitters.tensors import Parameters
+from fuser.codegen.emitters.tensors import Parameters, clear_paddings
 from fuser.codegen.emitters.tiles import consumer_corner, locate, operand_tiles
 from fuser.codegen.formats import OPERAND_FORMATS
 from fuser.schedulers.matmul.footprint import WARP_ROWS
@@ -31,6 +31,7 @@ def emit_hopper(k: Builder, p: Parameters, design: MatmulDesign, tensor_maps: Se
         k.comment("The consumers: each warpgroup multiplies, then finishes its part of the tile.")
         if registers:
             v.grow_registers(registers[1])
+        clear_paddings(k, p, design.program, range(WARPGROUP, block.footprint.threads))
         block.consume()
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
-from fuser.codegen.emitters.body import emit_body
 from fuser.codegen.formats import FORMATS
+from fuser.ir.assembly import Tiling
 from fuser.schedulers.access import Access, TileProgram
-from fuser.schedulers.segment import ACCUMULATORS
+from fuser.schedulers.segment import Padding
 
 Parameters = Mapping[str, Value]
 """A kernel's parameters, under the names that `binding.py` gives them."""
@@ -51,44 +51,58 @@ def matrix_of(k: Builder, p: Parameters, access: Access, batch: Sequence[Value])
     name = access.name
     start = p[f"{name}_start"] + (batch_offset(p, name, list(map(v.i64, batch))) if access.batched else 0)
     strides = p.get(f"{name}_row_stride", access.row_stride), p.get(f"{name}_column_stride", access.column_stride)
-    return k.let(name, (start, *strides))
+    return k.let(name, (start, strides[0], k.constant("TILING", Tiling()) if access.is_tiled else strides[1]))
+
+
+def clear_paddings(k: Builder, p: Parameters, program: TileProgram, threads: range) -> None:
+    """These threads of every block share the work."""
+    for access in (x for x in program.writes if x.is_padded):
+        k.comment(f"Clear the padding of {access.name}.")
+        sizes = [p[f"{access.name}_{field}"] for field in Padding._fields]
+        matrices, rows, columns, padded_rows, pitch = map(v.u64, sizes)
+        count = k.let("count", matrices * (padded_rows * pitch - rows * columns))
+        tiling = [k.constant("TILING", Tiling())] * access.is_tiled
+        first = v.u64(v.block_index()) * len(threads) + v.u64(v.thread_index() - threads.start)
+        with k.loop("byte", first, count, v.u64(v.block_count()) * len(threads)) as byte:
+            v.clear_padding(p[f"{access.name}_start"], byte, sizes, *tiling)
 
 
 class Tensors:
-    """The tensors and the arithmetic of a tile program, at one place in the batch."""
+    """The tensors and numbers of a tile program, at one place in the batch."""
 
-    def __init__(self, k: Builder, p: Parameters, program: TileProgram, batch: Sequence[Value], function: str) -> None:
-        self._k, self._p, self._program = k, p, program
-        self._function = emit_body(k, function, program.body, [access.dtype for access in program.writes])
-        self._extents = p["rows"], p["columns"]
+    def __init__(self, k: Builder, p: Parameters, program: TileProgram, batch: Sequence[Value]) -> None:
+        self._k, self.extents = k, (p["rows"], p["columns"])
+        self.numbers = {name: p[f"{name}_value"] for x in program.body.inputs if f"{(name := x.op.label)}_value" in p}
         self._matrices = {
             x.name: matrix_of(k, p, x, batch) for x in (*program.reads, *program.writes) if f"{x.name}_start" in p
         }
 
     def load(self, access: Access, region: Region) -> Value:
-        matrix = self._matrices[access.name]
+        matrix, layout, vector = self._matrices[access.name], self.layout(access, region), _vector(access, region)
         if access.is_counter:
-            tile = v.positions(matrix, region.layout, region.origin)
+            tile = v.positions(vector, matrix, layout, region.origin)
         else:
             down = math.gcd(access.vector_down, region.run_down)
-            load, vector = (v.load_down, down) if down > 1 else (v.load, min(access.vector, region.run))
-            tile = load(FORMATS[access.dtype], vector, matrix, region.layout, region.origin, self._extents)
+            load, vector = (v.load_down, down) if down > 1 else (v.load, vector)
+            tile = load(FORMATS[access.dtype], vector, matrix, layout, region.origin, self.extents)
         return self._k.let(f"{access.name}_tile", tile)
 
     def prefetch(self, access: Access, region: Region) -> None:
-        v.prefetch(FORMATS[access.dtype], self._matrices[access.name], region.layout, region.origin, self._extents)
+        v.prefetch(FORMATS[access.dtype], self._matrices[access.name], region.layout, region.origin, self.extents)
 
     def store(self, access: Access, tile: Value, region: Region) -> None:
-        vector = min(access.vector, region.run)
-        rows, columns = self._extents
+        rows, columns = self.extents
         extents = rows, columns if region.end is None else v.minimum(columns, region.end)
-        v.store(tile, vector, self._matrices[access.name], region.layout, region.origin, extents)
+        matrix, layout = self._matrices[access.name], self.layout(access, region)
+        v.store(tile, _vector(access, region), matrix, layout, region.origin, extents)
 
-    def compute(self, tiles: Mapping[str, Value], sums: Sequence[Value] = ()) -> dict[Access, Value]:
-        """Evaluate the body on a tile of each tensor that it reads."""
-        known = {**tiles, **dict(zip(ACCUMULATORS, sums, strict=False))}
-        names = [x.op.label for x in self._program.body.inputs]
-        result = call(self._function, *(known[name] if name in known else self._p[f"{name}_value"] for name in names))
-        writes = self._program.writes
-        values = self._k.unpack([f"{access.name}_tile" for access in writes], result, as_tuple=len(writes) > 1)
-        return dict(zip(writes, values, strict=True))
+    def layout(self, access: Access, region: Region) -> Value:
+        """The region's layout, with one register for each of the tensor's own elements."""
+        if access.block == (1, 1):
+            return region.layout
+        name = f"{region.layout}_BY_{access.block[0]}x{access.block[1]}"
+        return self._k.constant(name, call(self._k.imported("in_blocks"), region.layout, access.block))
+
+
+def _vector(access: Access, region: Region) -> int:
+    return min(access.vector, max(1, region.run // access.block[1]))

@@ -1,9 +1,22 @@
 """The words that kernels are written in. Only this package touches llvmlite, PTX or numba's internals."""
 
-from fuser.codegen.formats import BF16, F16, F32, F64, I8, I16, I32, I64, PRED, TF32, U8, U32, U64
+from fuser.codegen.formats import BF16, E4M3, E5M2, F16, F32, F64, I8, I16, I32, I64, PRED, TF32, U8, U32, U64
+from fuser.codegen.vocabulary.codecs import (
+    as_nibble,
+    biased_exponent,
+    from_e2m1,
+    nibble,
+    power_of_two,
+    quotient,
+    round_to_int,
+    to_e2m1,
+    to_e2m1_stochastic,
+)
 from fuser.codegen.vocabulary.convert import CONVERSIONS
+from fuser.codegen.vocabulary.folds import fold, fold_own, fold_team, neutral
 from fuser.codegen.vocabulary.functions import (
     absolute,
+    add,
     ceil,
     cos,
     erf,
@@ -12,6 +25,8 @@ from fuser.codegen.vocabulary.functions import (
     expm1,
     floor,
     floor_divide,
+    fmax,
+    fmin,
     gelu,
     gelu_tanh,
     log,
@@ -33,8 +48,18 @@ from fuser.codegen.vocabulary.functions import (
     trunc,
     where,
 )
-from fuser.codegen.vocabulary.layout import fragment, strips
-from fuser.codegen.vocabulary.memory import load, load_down, positions, prefetch, share_row, store, take, trade_in_quads
+from fuser.codegen.vocabulary.layout import fragment, in_blocks, strips
+from fuser.codegen.vocabulary.memory import (
+    clear_padding,
+    load,
+    load_down,
+    positions,
+    prefetch,
+    share_row,
+    store,
+    take,
+    trade_in_quads,
+)
 from fuser.codegen.vocabulary.shared import (
     await_copies,
     commit_copies,
@@ -84,8 +109,10 @@ from fuser.codegen.vocabulary.tma import (
 )
 from fuser.codegen.vocabulary.warp_mma import Mma, mma_sync, mma_zeros, read_fragments
 from fuser.codegen.vocabulary.warpgroup_mma import Wgmma, wgmma, wgmma_retire_previous, wgmma_start, wgmma_wait
+from fuser.ir.assembly import Tiling
 from fuser.schedulers.matmul.footprint import OperandTile, Part
+from fuser.schedulers.teams import Team
 
 pred, u8, u32, u64 = (CONVERSIONS[format] for format in (PRED, U8, U32, U64))
 i8, i16, i32, i64 = (CONVERSIONS[format] for format in (I8, I16, I32, I64))
-f16, bf16, f32, f64 = (CONVERSIONS[format] for format in (F16, BF16, F32, F64))
+e4m3, e5m2, f16, bf16, f32, f64 = (CONVERSIONS[format] for format in (E4M3, E5M2, F16, BF16, F32, F64))

@@ -4,21 +4,22 @@ from functools import partial
 
 from llvmlite import ir
 
-from fuser.codegen.formats import BF16, F32, FORMATS, I32, PRED, Category, Format
+from fuser.codegen.formats import BF16, F32, FORMATS, I32, I64, PRED, U32, Category, Format
+from fuser.codegen.vocabulary.fp8 import from_fp8, to_fp8
 from fuser.codegen.vocabulary.staging import Primitive
 from fuser.codegen.vocabulary.tile import WORD, Operand, Tile, each, element_type, is_packed, llvm, ptx
 
 
 def convert(to: Format, x: Operand) -> Tile:
     if not isinstance(x, Tile):
-        return _narrow(to, Tile.constant(F32, x)) if to.category is Category.STORAGE else Tile.constant(to, x)
+        return convert(to, Tile.constant(F32, x)) if to.category is Category.STORAGE else Tile.constant(to, x)
     source, kind = x.format, element_type(to)
     if source == to:
         return x
     if source.category is Category.STORAGE:
-        return convert(to, _widen(x))
+        return convert(to, _widen(from_fp8(x) if source.bits == 8 else x))
     if to.category is Category.STORAGE:
-        return _narrow(to, convert(F32, x))
+        return (to_fp8 if to.bits == 8 else _narrow)(to, convert(F32, x))
     if to == PRED:
         return x != 0
     signed = source.category is Category.SIGNED
@@ -29,8 +30,8 @@ def convert(to: Format, x: Operand) -> Tile:
         instruction = llvm().trunc if not grows else llvm().sext if signed else llvm().zext
     elif to.category is Category.FLOAT:
         instruction = llvm().fpext if source.bits < to.bits else llvm().fptrunc
-    elif to.bits < 32:  # Narrow integers wrap around, as in torch, where the instruction would saturate.
-        return convert(to, convert(I32, x))
+    elif to.bits < 32 or to == U32:  # These wrap around, as in torch, where the instruction would saturate.
+        return convert(to, convert(I64 if to == U32 else I32, x))
     else:
         instruction = llvm().fptosi
     return each(lambda value: instruction(value, kind), x, format=to)

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from fuser.codegen.formats import F32, PRED, Category
 from fuser.codegen.vocabulary.staging import Primitive, primitive
-from fuser.codegen.vocabulary.tile import Operand, Tile, each, each_of, element_type, like, llvm, ptx
+from fuser.codegen.vocabulary.tile import Operand, Tile, each, each_of, element_type, instruction, like, llvm
 
 LOG2_E = math.log2(math.e)
 
@@ -23,13 +23,6 @@ def _libdevice(name: str, *operands: Tile) -> Tile:
     symbol = f"__nv_{name}{'f' if operands[0].format == F32 else ''}"
     function = module.globals.get(symbol) or ir.Function(module, ir.FunctionType(kind, [kind] * len(operands)), symbol)
     return each(lambda *values: llvm().call(function, values), *operands)
-
-
-def _instruction(name: str, *operands: Operand) -> Tile:
-    def apply(*values: ir.Value) -> ir.Value:
-        return ptx(f"{name}.f32 {{out}}, {{0}};", values, returns=[ir.FloatType()], pure=True)[0]
-
-    return each(apply, *operands)
 
 
 def _library_function(name: str, symbol: str | None = None) -> Primitive:
@@ -50,11 +43,25 @@ def where(condition: Tile, if_true: Operand, if_false: Operand) -> Tile:
 
 def _extremum(name: str, beats: Callable[[Tile, Operand], Tile], a: Tile, b: Operand) -> Tile:
     """As in torch, a NaN on either side wins."""
-    return _instruction(f"{name}.NaN", a, b) if a.format == F32 else where(beats(a, b) | (a != a), a, b)
+    return instruction(f"{name}.NaN.f32", a, b) if a.format == F32 else where(beats(a, b) | (a != a), a, b)
 
 
 maximum = Primitive(partial(_extremum, "max", Tile.__gt__), "maximum")
 minimum = Primitive(partial(_extremum, "min", Tile.__lt__), "minimum")
+
+
+def _skipping_nan(name: str, otherwise: Primitive, a: Tile, b: Operand) -> Tile:
+    return instruction(f"{name}.{a.format.name}", a, b) if a.format.category is Category.FLOAT else otherwise(a, b)
+
+
+fmax = Primitive(partial(_skipping_nan, "max", maximum), "fmax")
+fmin = Primitive(partial(_skipping_nan, "min", minimum), "fmin")
+
+
+@primitive
+def add(a: Tile, b: Tile) -> Tile:
+    """`+`, as something that a reduction can be given."""
+    return a + b
 
 
 @primitive
@@ -76,7 +83,7 @@ def _logistic(negated_log2: Tile) -> Tile:
     """1 / (1 + 2^x). In fp32 it takes two special-function instructions, each good to about an ulp."""
     if negated_log2.format != F32:
         return 1 / (1 + exp2(negated_log2))
-    return _instruction("rcp.approx.ftz", 1 + _instruction("ex2.approx.ftz", negated_log2))
+    return instruction("rcp.approx.ftz.f32", 1 + instruction("ex2.approx.ftz.f32", negated_log2))
 
 
 @primitive
@@ -94,7 +101,7 @@ def gelu(x: Tile) -> Tile:
     """x times the normal distribution function. In fp32 that takes a third of the instructions of `erf`."""
     if x.format != F32:
         return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
-    tail = _instruction("ex2.approx.ftz", _polynomial(absolute(x), (-1, *_LOG2_ERFC)))
+    tail = instruction("ex2.approx.ftz.f32", _polynomial(absolute(x), (-1, *_LOG2_ERFC)))
     return x * where(x > 0, 1 - tail, tail)
 
 

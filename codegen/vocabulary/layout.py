@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
+
+from fuser.ir.blocks import WHOLE
+
+_Axis: TypeAlias = tuple[tuple[int, ...] | None, int]
+"""A layout's offsets along one axis, and the size of the blocks that they count."""
 
 
 @dataclass(frozen=True)
 class Layout:
     """A thread holds every pairing of `rows` and `columns`, in row-major order, counted from its own origin.
 
-    An axis of None is one that the value does not vary along, so a scalar has None for both.
+    An axis of None is one that the value does not vary along, so a scalar has None for both. A value that is the same
+    throughout each `block` has one register for a block, and counts its rows and columns in blocks.
     """
 
     rows: tuple[int, ...] | None = None
     columns: tuple[int, ...] | None = None
+    block: tuple[int, int] = (1, 1)
 
     @cached_property
     def positions(self) -> list[tuple[int, int]]:
@@ -22,19 +32,44 @@ class Layout:
 
     @property
     def transposed(self) -> Layout:
-        return Layout(self.columns, self.rows)
+        return Layout(self.columns, self.rows, self.block[::-1])
 
     def join(self, other: Layout) -> Layout:
         """The layout that both broadcast to."""
-        for mine, theirs in ((self.rows, other.rows), (self.columns, other.columns)):
-            if mine and theirs and mine != theirs:
+        axes = []
+        for mine, theirs in zip(self._axes, other._axes, strict=True):
+            fine, coarse = sorted((mine, theirs), key=lambda axis: axis[1] if axis[0] else math.inf)
+            if coarse[0] and _in_blocks(*fine, coarse[1]) != coarse:
                 raise TypeError(f"tiles in {self} and {other} do not line up")
-        return Layout(self.rows or other.rows, self.columns or other.columns)
+            axes.append(fine)
+        return _layout(*axes)
 
     def indices_in(self, source: Layout) -> list[int]:
         """For each of this layout's elements, the index of the element of `source` that supplies it."""
-        index = {position: i for i, position in enumerate(source.positions)}
-        return [index[row if source.rows else 0, column if source.columns else 0] for row, column in self.positions]
+        rows, columns = (
+            [theirs.index(offset * own // size) if theirs else 0 for offset in mine or (0,)]
+            for (mine, own), (theirs, size) in zip(self._axes, source._axes, strict=True)
+        )
+        return [row * len(source.columns or (0,)) + column for row in rows for column in columns]
+
+    @property
+    def _axes(self) -> tuple[_Axis, _Axis]:
+        return (self.rows, self.block[0]), (self.columns, self.block[1])
+
+
+def in_blocks(layout: Layout, block: Sequence[int]) -> Layout:
+    """The layout of a value for each block. Threads' origins must lie so that all group their elements alike."""
+    return _layout(*(_in_blocks(*axis, size) for axis, size in zip(layout._axes, block, strict=True)))
+
+
+def _in_blocks(offsets: tuple[int, ...] | None, own: int, size: int) -> _Axis:
+    if offsets is None or size == WHOLE:
+        return None, 1
+    return tuple(dict.fromkeys(offset * own // size for offset in offsets)), size
+
+
+def _layout(rows: _Axis, columns: _Axis) -> Layout:
+    return Layout(rows[0], columns[0], (rows[1], columns[1]))
 
 
 SCALAR = Layout()

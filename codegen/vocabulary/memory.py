@@ -1,21 +1,25 @@
 """Tiles in global memory: masked loads and stores, as wide as alignment allows."""
 
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from fuser.codegen.formats import I32, I64, PRED, U8, U32, Format
+from fuser.codegen.formats import I32, I64, PRED, U8, U32, U64, Format
 from fuser.codegen.vocabulary.convert import convert
 from fuser.codegen.vocabulary.functions import where
-from fuser.codegen.vocabulary.layout import SCALAR, Layout
+from fuser.codegen.vocabulary.layout import SCALAR, Layout, in_blocks
 from fuser.codegen.vocabulary.staging import primitive
-from fuser.codegen.vocabulary.threads import lane_index, shuffle
+from fuser.codegen.vocabulary.threads import divide, lane_index, shuffle
 from fuser.codegen.vocabulary.tile import WORD, Tile, element_type, is_packed, llvm, pack, ptx, unpack
+from fuser.ir.assembly import Tiling
+from fuser.ir.blocks import WHOLE
 
 Pair: TypeAlias = tuple[Tile, Tile]
-Matrix: TypeAlias = tuple[Tile, Tile | int, Tile | int]
-"""An address, then the row and column strides in elements. A literal stride of 0 broadcasts."""
+Matrix: TypeAlias = tuple[Tile, Any, Any]
+"""An address, then the row and column strides in elements. A literal stride of 0 broadcasts.
+
+A `Tiling` in place of the column stride reorders the elements."""
 
 
 @primitive
@@ -40,12 +44,18 @@ def load_down(format: Format, vector: int, matrix: Matrix, layout: Layout, origi
 
 @primitive
 def store(tile: Tile, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> None:
-    """Write those of this thread's elements that lie within `extents`, `vector` at a time."""
+    """Write those of this thread's elements that lie within `extents`, `vector` at a time.
+
+    Where several threads hold the same element, the one whose origin starts its block writes it.
+    """
+    layout, leads = _varying(layout, matrix), Tile.constant(PRED, True)
+    for offsets, size, start in zip((layout.rows, layout.columns), layout.block, origin, strict=True):
+        leads &= (start if offsets is None else start % size) == 0
     bits = vector * tile.format.bits
     text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p st.global" + _width(bits) + " [{1}+{2}], {{{3}}}; }}"
     words, count = words_of(tile, layout, min(bits, 32)), max(1, bits // 32)
     for i, (inside, address, offset) in enumerate(accesses(tile.format, vector, matrix, layout, origin, extents)):
-        ptx(text, inside, address, offset, words[i * count : (i + 1) * count])
+        ptx(text, where(leads, inside, 0), address, offset, words[i * count : (i + 1) * count])
 
 
 @primitive
@@ -59,10 +69,11 @@ def prefetch(format: Format, matrix: Matrix, layout: Layout, origin: Pair, exten
 
 
 @primitive
-def positions(matrix: Matrix, layout: Layout, origin: Pair) -> Tile:
+def positions(vector: int, matrix: Matrix, layout: Layout, origin: Pair) -> Tile:
     """Each element's offset in a matrix that starts at `matrix[0]`: the values of an `arange`, seen through views."""
-    layout, (_, row_stride, column_stride) = _varying(layout, matrix), matrix
-    first = _corner(matrix, origin, 1)
+    layout, (start, row_stride, column_stride) = _varying(layout, matrix), matrix
+    # The mask changes nothing, but tells the compiler which elements are even.
+    first = start + _offset(matrix, *_in_blocks(layout, origin)) & -vector
     offsets = [first + row * row_stride + column * column_stride for row, column in layout.positions]
     return Tile(I64, layout, [offset.scalar for offset in offsets])
 
@@ -95,7 +106,8 @@ def share_row(row: Tile, layout: Layout, first: int) -> Tile:
 
 @primitive
 def trade_in_quads(tile: Tile, source: Layout, to: Layout) -> Tile:
-    """Change a 16-bit fragment between runs of 2 and of 8 columns: four lanes transpose each four of their words."""
+    """Change a fragment between runs of 2 columns and of 16 bytes: four lanes transpose each four of their words."""
+    per_run = 2 * tile.format.bits // source.block[1]
     words = [Tile(U32, SCALAR, [word]) for word in words_of(tile, source)]
     for bit in (1, 2):
         upper = lane_index() & bit != 0
@@ -103,7 +115,24 @@ def trade_in_quads(tile: Tile, source: Layout, to: Layout) -> Tile:
             a, b = words[low], words[low + bit]
             received = Tile(U32, SCALAR, [shuffle(where(upper, a, b).scalar, lane_index() ^ bit)])
             words[low], words[low + bit] = where(upper, received, a), where(upper, b, received)
-    return tile_of(tile.format, to, [word.scalar for word in words])
+    results = [word.scalar for word in words]
+    if per_run < 32:  # Each word has come from one lane, with several of its runs. This only serves for stores.
+        quads = ([unpack(word, per_run) for word in results[i : i + 4]] for i in range(0, len(results), 4))
+        runs = [run for quad in quads for neighbours in zip(*quad, strict=True) for run in neighbours]
+        results = [pack(runs[i : i + 32 // per_run]) for i in range(0, len(runs), 32 // per_run)]
+    return tile_of(tile.format, to, results)
+
+
+@primitive
+def clear_padding(address: Tile, index: Tile, sizes: Sequence[Tile], tiling: Tiling | None = None) -> None:
+    """Zero the n-th byte of padding in matrices of bytes. Those beside a matrix count first, then those below."""
+    _, rows, columns, padded_rows, pitch = (convert(I64, size).as_bits_of(U64) for size in sizes)
+    matrix, index = divide(index, padded_rows * pitch - rows * columns)
+    is_beside = index < rows * (pitch - columns)
+    row, column = divide(where(is_beside, index, index + rows * columns), where(is_beside, pitch - columns, pitch))
+    column = where(is_beside, columns + column, column)
+    offset = matrix * padded_rows * pitch + (tiling.offset(row, column, pitch) if tiling else row * pitch + column)
+    ptx("st.global.u8 [{0}], 0;", address + offset.as_bits_of(I64))
 
 
 def tile_of(format: Format, layout: Layout, words: Sequence[ir.Value], bits: int = 32) -> Tile:
@@ -139,27 +168,42 @@ def _is(stride: Tile | int, literal: int) -> bool:
 
 
 def _varying(layout: Layout, matrix: Matrix) -> Layout:
-    return Layout(None if _is(matrix[1], 0) else layout.rows, None if _is(matrix[2], 0) else layout.columns)
+    return in_blocks(
+        layout, [WHOLE if _is(stride, 0) else size for stride, size in zip(matrix[1:], layout.block, strict=True)]
+    )
 
 
-def _corner(matrix: Matrix, origin: Pair, size: int) -> Tile:
-    address, row_stride, column_stride = matrix
-    return address + (convert(I64, origin[0]) * row_stride + convert(I64, origin[1]) * column_stride) * size
+def _in_blocks(layout: Layout, origin: Pair) -> list[Tile]:
+    return [start // size for start, size in zip(origin, layout.block, strict=True)]
+
+
+def _offset(matrix: Matrix, row: Tile, column: Tile) -> Tile:
+    _, row_stride, column_stride = matrix
+    row, column = convert(I64, row), convert(I64, column)
+    if isinstance(column_stride, Tiling):
+        return column_stride.offset(row, column, row_stride)
+    return row * row_stride + column * column_stride
 
 
 def accesses(
     format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair
 ) -> Iterator[tuple[Tile, Tile, int]]:
     """For each run of `vector` elements: whether it is in bounds, an address, and a constant offset from that."""
-    _, row_stride, column_stride = matrix
-    corner = _corner(matrix, origin, format.bytes)
+    (address, row_stride, column_stride), (height, width) = matrix, layout.block
+    top, left = _in_blocks(layout, origin)
+    corner = address + _offset(matrix, top, left) * format.bytes
     rows_left, columns_left = (
-        convert(I32 if n.format == U32 else I64, n - i) for i, n in zip(origin, extents, strict=True)
+        convert(I32 if n.format == U32 else I64, n - i)
+        for i, n in zip((top * height, left * width), extents, strict=True)
     )
     always = Tile.constant(PRED, True)
     for row in layout.rows or (0,):
-        start, row_inside = corner + row * format.bytes * row_stride, rows_left > row if layout.rows else always
+        row_inside = rows_left > row * height if layout.rows else always
+        start = corner + row * format.bytes * row_stride
         for column in (layout.columns or (0,))[::vector]:
-            inside = convert(U32, row_inside & (columns_left > column) if layout.columns else row_inside)
+            inside = convert(U32, row_inside & (columns_left > column * width) if layout.columns else row_inside)
+            if isinstance(column_stride, Tiling):
+                yield inside, address + _offset(matrix, top + row, left + column) * format.bytes, 0
+                continue
             step = column * format.bytes * column_stride
             yield (inside, start, step) if isinstance(step, int) else (inside, start + step, 0)

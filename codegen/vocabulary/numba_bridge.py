@@ -17,10 +17,13 @@ from numba.cuda.typing.templates import AbstractTemplate, infer_global, signatur
 from fuser.codegen.formats import PRED, Format
 from fuser.codegen.vocabulary.layout import SCALAR, Layout
 from fuser.codegen.vocabulary.staging import Primitive
-from fuser.codegen.vocabulary.tile import WORD, Registers, Tile, element_type, is_packed, lowering
+from fuser.codegen.vocabulary.tile import WORD, Registers, Tile, compiling_for, element_type, is_packed, lowering
 from fuser.codegen.vocabulary.warp_mma import Mma
 from fuser.codegen.vocabulary.warpgroup_mma import Wgmma
+from fuser.ir.assembly import Tiling
 from fuser.schedulers.matmul.footprint import Part
+from fuser.schedulers.target import Target
+from fuser.schedulers.teams import Team
 
 vars(numpy).setdefault("row_stack", numpy.vstack)  # numba-cuda 0.30 needs this name, which NumPy 2.5 removed.
 
@@ -71,7 +74,7 @@ class _RegistersModel(models.PrimitiveModel):
 
 register_model(StaticType)(models.OpaqueModel)
 lower_constant(StaticType)(lambda context, *_: context.get_dummy_value())
-for _kind in (Format, Layout, Mma, Part, Wgmma, Primitive):
+for _kind in (Format, Layout, Mma, Part, Team, Tiling, Wgmma, Primitive):
     typeof_impl.register(_kind)(lambda value, _: StaticType(value))
 
 
@@ -163,9 +166,11 @@ lower_builtin(bool, RegistersType)(lambda context, builder, sig, values: values[
 
 
 def compile_to_ptx(
-    kernel: Callable[..., None], parameters: Sequence[Format], capability: tuple[Any, ...], bounds: tuple[int, ...]
+    kernel: Callable[..., None], parameters: Sequence[Format], target: Target, bounds: tuple[int, ...]
 ) -> str:
     """Compile a kernel whose parameters are scalar tiles. This needs no GPU."""
     arg_types = tuple(RegistersType(Tile, format, SCALAR) for format in parameters)
+    capability = (*target.capability, "a") if target.is_hopper else target.capability
+    compiling_for.set(target)
     text, _ = cuda.compile_ptx(kernel, arg_types, cc=capability, launch_bounds=bounds, debug=False, opt=True)
     return text

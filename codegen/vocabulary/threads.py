@@ -19,6 +19,11 @@ def thread_index() -> Tile:
 
 
 @primitive
+def block_threads() -> Tile:
+    return _special("ntid.x")
+
+
+@primitive
 def block_index() -> Tile:
     return _special("ctaid.x")
 
@@ -42,6 +47,11 @@ def warp_index() -> Tile:
 def shuffle(word: ir.Value, lane: Tile | int) -> ir.Value:
     """The value that another lane of the warp holds."""
     return ptx("shfl.sync.idx.b32 {out}, {0}, {1}, 31, 0xffffffff;", word, lane, returns=[WORD])[0]
+
+
+def butterfly(word: ir.Value, distance: int) -> ir.Value:
+    """The value that the lane holds whose index differs in the bits of `distance`."""
+    return ptx("shfl.sync.bfly.b32 {out}, {0}, {1}, 31, 0xffffffff;", word, distance, returns=[WORD])[0]
 
 
 @primitive

@@ -11,12 +11,14 @@ from llvmlite import ir
 
 from fuser.codegen.formats import F32, F64, PRED, U32, Category, Format
 from fuser.codegen.vocabulary.layout import SCALAR, Layout
+from fuser.schedulers.target import Target
 
 WORD = ir.IntType(32)
 _CONSTRAINTS = {"i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d"}
 
 lowering: ContextVar[ir.IRBuilder] = ContextVar("lowering")
 """Where instructions go while a primitive runs inside numba."""
+compiling_for: ContextVar[Target] = ContextVar("compiling_for")
 
 
 def llvm() -> ir.IRBuilder:
@@ -29,7 +31,7 @@ def element_type(format: Format) -> ir.Type:
 
 def is_packed(format: Format, layout: Layout) -> bool:
     """16-bit floats sit two to a register wherever they pair up."""
-    return format.category is Category.STORAGE and len(layout.columns or (0,)) % 2 == 0
+    return format.category is Category.STORAGE and format.bits == 16 and len(layout.columns or (0,)) % 2 == 0
 
 
 def pack(parts: Sequence[ir.Value]) -> ir.Value:
@@ -143,6 +145,10 @@ class Tile(Registers):
             own if layout in (None, self.layout) else [own[i] for i in self.layout.join(layout).indices_in(self.layout)]
         )
 
+    def as_bits_of(self, format: Format) -> Tile:
+        """The same bits, read as another format of the same width."""
+        return Tile.of(format, self.layout, [llvm().bitcast(x, element_type(format)) for x in self.elements()])
+
     def __neg__(self) -> Tile:
         return -0.0 - self  # NVVM has no `fneg`, and subtracting from a positive zero would lose the sign of a zero.
 
@@ -183,3 +189,13 @@ def each(function: Callable[..., ir.Value], *operands: Operand, format: Format |
 def each_of(function: Callable[..., ir.Value], tiles: Sequence[Tile], format: Format) -> Tile:
     layout = reduce(Layout.join, (tile.layout for tile in tiles))
     return Tile.of(format, layout, list(map(function, *(tile.elements(layout) for tile in tiles))))
+
+
+def instruction(name: str, *operands: Operand, format: Format | None = None) -> Tile:
+    """Apply one PTX instruction, such as "max.f32", to every element."""
+    format = format or next(x.format for x in operands if isinstance(x, Tile))
+
+    def apply(*values: ir.Value) -> ir.Value:
+        return ptx(f"{name} {{out}}, {{0}};", values, returns=[element_type(format)], pure=True)[0]
+
+    return each(apply, *operands, format=format)

@@ -2,6 +2,6 @@
 
 from fuser.schedulers.matmul.problem import analyse
 from fuser.schedulers.matmul.schedule import MatmulSchedule
-from fuser.schedulers.matmul.scheduler import ScheduledMatmul, refuse_matmul
+from fuser.schedulers.matmul.scheduler import ScheduledMatmul, refuse_epilogue, refuse_matmul
 
-__all__ = ["MatmulSchedule", "ScheduledMatmul", "analyse", "refuse_matmul"]
+__all__ = ["MatmulSchedule", "ScheduledMatmul", "analyse", "refuse_epilogue", "refuse_matmul"]

@@ -8,8 +8,8 @@ from fuser.schedulers.choice import fill
 from fuser.schedulers.matmul.footprint import REGISTER_FILE, SPARE_REGISTERS, Demands, Footprint, Part
 from fuser.schedulers.matmul.schedule import MatmulSchedule, divisions
 from fuser.schedulers.segment import ALIGNMENT
+from fuser.schedulers.teams import WARP
 
-WARP = 32
 INSTRUCTIONS = ((16, 16, 16), (16, 8, 16))
 """nvFuser calls a pair of m16n8k16 instructions 16 x 16 x 16. Both names give the same code."""
 
@@ -27,8 +27,10 @@ class AmpereFootprint(Footprint):
         if pins.cta_tile:
             tiles = divisions(pins, _SPLITS)
         else:
-            warps = [pins.warp_tile] if pins.warp_tile else [(m, n, k) for m, n in _WARP_TILES for k in (32, 64)]
-            tiles = [((m * i, n * j, k), (m, n, k)) for (m, n, k), (i, j) in itertools.product(warps, _SPLITS[:4])]
+            width = demands.group * demands.products
+            shapes, count = (_WARP_TILES, 4) if width <= 64 else (((32, width), (16, width)), 5)
+            warps = [pins.warp_tile] if pins.warp_tile else [(m, n, k) for m, n in shapes for k in (32, 64)]
+            tiles = [((m * i, n * j, k), (m, n, k)) for (m, n, k), (i, j) in itertools.product(warps, _SPLITS[:count])]
         for cta, warp in tiles:
             yield fill(
                 pins,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fuser.schedulers.choice import ceil_div
+from fuser.schedulers.choice import ceil_div, overlap
 from fuser.schedulers.matmul.footprint import Clustering, Footprint
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.problem import CACHE_LINE
@@ -133,12 +133,12 @@ class CostModel:
 
         def wave(active: Array) -> tuple[Array, list[Array]]:
             busy = active * size / target.sms
-            fetch = _overlap(
+            fetch = overlap(
                 [issued, rates.l2_byte * CALIBRATED_SMS * busy**rates.l2_crowding * served], rates.fetch_sharpness
             )
             costs = [products * (1 + rates.power * busy), fetch, latency, memory * active]
-            mainloop = steps * _overlap(costs, rates.sharpness)
-            turns = _overlap([mainloop + rates.turn * epilogue, (mainloop + epilogue) / 2], 8)
+            mainloop = steps * overlap(costs, rates.sharpness)
+            turns = overlap([mainloop + rates.turn * epilogue, (mainloop + epilogue) / 2], 8)
             return np.where(t.ping_pong, turns, mainloop + epilogue), costs
 
         last = clusters - (waves - 1) * slots
@@ -154,7 +154,7 @@ class CostModel:
         height = 64 if self._uses_wgmma else t.warp_m
         read = t.m * t.n / (height * t.warp_n) * (height + t.warp_n) * t.k * size
         if self._uses_wgmma:
-            return _overlap([multiply, rates.shared_byte * read], 4) * (1 + rates.shallow * (t.stages < 4))
+            return overlap([multiply, rates.shared_byte * read], 4) * (1 + rates.shallow * (t.stages < 4))
         return multiply + rates.sync_shared_byte * read + rates.sync_step
 
     def _fetch(self, work: Work, rates: Rates, filled: Sequence[Array]) -> tuple[Array, Array]:
@@ -199,11 +199,6 @@ class CostModel:
         own = (t.slices * rates.slice + per_thread * sharing * per_element) / self._split
         exchange = rates.exchange + rates.exchange_byte * 4 * t.m * t.n + rates.exchange_block * self._split
         return rates.tile + own + (self._split > 1) * exchange
-
-
-def _overlap(costs: Sequence[Array], sharpness: float) -> Array:
-    """The time of costs that overlap: their maximum, and somewhat more where two are close."""
-    return np.sum([cost**sharpness for cost in costs], axis=0) ** (1 / sharpness)
 
 
 def cluster_counts(footprint: Footprint, m: int, n: int) -> tuple[int, int]:

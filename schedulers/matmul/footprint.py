@@ -127,11 +127,13 @@ class Demands:
     writes: tuple[Access, ...]
     mappable: tuple[Access, ...]
     """The writes that a tensor map can describe."""
+    group: int
+    """The most neighbouring columns that the epilogue reduces, or that share a scale."""
 
     @cached_property
     def full(self) -> list[Access]:
         """The tensors in memory that are as large as the result."""
-        return [x for x in (*self.reads, *self.writes) if x.is_full and not x.is_counter]
+        return [x for x in (*self.reads, *self.writes) if x.is_dense and not x.is_counter]
 
 
 @dataclass(frozen=True)
@@ -224,6 +226,8 @@ class Footprint(ABC):
                 f"{products} products side by side need a CTA tile's N to be a multiple of {unit} "
                 f"and a warp tile's of {16 * products}, not {cta[1]} and {warp[1]}"
             )
+        if self.consumer_tile[1] % (group := self.demands.group):
+            return f"a consumer must finish whole groups of {group} columns, not {self.consumer_tile[1]}"
         return None
 
     def _memory_fault(self) -> str | None:
@@ -285,8 +289,9 @@ class Footprint(ABC):
 
     @cached_property
     def slice_width(self) -> int:
-        """The columns that the epilogue finishes at a time: a swizzled line of all staged results, or 16."""
-        return max(16, SWIZZLE_BYTES // next_power_of_two(max(2, sum(x.dtype.itemsize for x in self.staged))))
+        """The columns that the epilogue finishes at a time: a swizzled line of all staged results, a group, or 16."""
+        line = SWIZZLE_BYTES // next_power_of_two(max(2, sum(x.dtype.itemsize for x in self.staged)))
+        return max(16, line, self.demands.group)
 
     @cached_property
     def slices(self) -> list[Slice]:
@@ -297,7 +302,8 @@ class Footprint(ABC):
     def held(self) -> tuple[Access, ...]:
         """The biases and scales that wait in registers through the mainloop, as far as they fit."""
         vectors = sorted(
-            (x for x in self.demands.reads if not x.is_full and not x.is_counter), key=self._held_registers
+            (x for x in self.demands.reads if not x.is_full and x.block == (1, 1) and not x.is_counter),
+            key=self._held_registers,
         )
         totals = itertools.accumulate(map(self._held_registers, vectors))
         return tuple(x for x, total in zip(vectors, totals, strict=True) if total <= self.free_registers)
@@ -305,7 +311,7 @@ class Footprint(ABC):
     @cached_property
     def streamed(self) -> tuple[Access, ...]:
         """The inputs as large as the result. They are loaded some slices ahead, as registers allow."""
-        return tuple(x for x in self.demands.reads if x.is_full and not x.is_counter)
+        return tuple(x for x in self.demands.reads if x.is_dense and not x.is_counter)
 
     def slices_loaded(self, before: int) -> int:
         """How many slices' loads have been issued when slice `before` starts; for -1, during the mainloop."""

@@ -169,14 +169,14 @@ class HopperFootprint(Footprint):
     def staged(self) -> tuple[Access, ...]:
         """TMA takes these from shared memory if it can, and otherwise the warp stores them a row at a time."""
         staged, total = [], 0
-        for access in self.demands.writes:
+        for access in (x for x in self.demands.writes if x.is_dense):
             # A transposed 16-bit result gains from staging only if there is a good deal of it.
             transposes = access.vector_down == 8 and access in self.demands.mappable and self.consumer_tile[1] >= 32
             if (access.column_stride == 1 and access.dtype.itemsize in (2, 4)) or (
                 transposes and access.dtype.itemsize == 2
             ):
                 total += access.dtype.itemsize
-                if total <= MAX_STAGED_BYTES:
+                if total <= min(MAX_STAGED_BYTES, SWIZZLE_BYTES // self.demands.group):
                     staged.append(access)
         return tuple(sorted(staged, key=lambda access: -access.dtype.itemsize))  # The widest swizzle aligns first.
 

@@ -82,6 +82,10 @@ def analyse(segment: Segment) -> Problem:
     groups = segment.coalesced_axes(lambda outer, inner: owners(outer) == owners(inner))
     rows = _tiled_group([g for g in groups if owners(g[0]) == (True, False)], a)
     columns = _tiled_group([g for g in groups if owners(g[0]) == (False, True)], b)
+    if (
+        groups and not segment.is_plain and owners(groups[-1][0]) == (False, True)
+    ):  # Groups lie along the result's last axis.
+        columns = groups[-1]
     batch = [group for group in groups if group is not rows and group is not columns]
     notes = []
     if rows and rows is groups[-1] and not others:

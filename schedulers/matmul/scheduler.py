@@ -4,20 +4,32 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
 
-from fuser.ir.arithmetic import FUNCTIONS, Elementwise
+from fuser.ir.blocks import MAX_GROUP, WHOLE
 from fuser.ir.dtypes import HALF, dtype_name
 from fuser.ir.errors import ScheduleError
-from fuser.schedulers.access import Access, TileProgram
+from fuser.schedulers.access import Access, TileProgram, instructions_of
 from fuser.schedulers.choice import AUTO, Candidate, Refusal, next_power_of_two, round_up
 from fuser.schedulers.matmul.cost import BOUNDS, BRIEF, CostModel, Operand, Work, choose_band, cluster_counts
 from fuser.schedulers.matmul.footprint import Demands, Footprint
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.legality import legal_footprints
-from fuser.schedulers.matmul.problem import CACHE_LINE, MAX_EXTENT, K, M, N, Problem, as_lines, as_stored, is_mappable
+from fuser.schedulers.matmul.problem import (
+    CACHE_LINE,
+    MAX_EXTENT,
+    K,
+    M,
+    N,
+    Problem,
+    analyse,
+    as_lines,
+    as_stored,
+    is_mappable,
+)
 from fuser.schedulers.matmul.schedule import MatmulSchedule
 from fuser.schedulers.segment import ALIGNMENT, Segment, Window
 from fuser.schedulers.target import Target
@@ -47,6 +59,7 @@ class MatmulDesign:
     footprint: Footprint
     operands: tuple[Access, ...]
     """A, then each B, as matrices whose rows are their lines in memory."""
+    kind: ClassVar[str] = "matmul"
 
 
 @dataclass(frozen=True)
@@ -158,6 +171,20 @@ def refuse_matmul(dtype: torch.dtype, target: Target, tf32: bool) -> Refusal | N
     return None
 
 
+def refuse_epilogue(segment: Segment, target: Target) -> Refusal | None:
+    """Why a matmul's kernel cannot do the reductions of a segment or address its blocks, or None if it can."""
+    problem = analyse(segment)
+    columns = problem.segment.shape[-1]
+    for index, fold in enumerate(problem.segment.folds):
+        if set(fold.block[:-1]) != {1} or (fold.block[-1] == WHOLE and columns > MAX_GROUP):
+            rule = f"at most {MAX_GROUP} neighbours along a matmul's N"
+            return Refusal(f"{fold.label} spans several of the matmul's tiles; an epilogue reduces {rule}", fold=index)
+    if fault := problem.segment.block_fault():
+        return Refusal(fault)
+    answer = _orient(problem, False, target, MatmulSchedule())
+    return replace(answer, fold=0) if isinstance(answer, Refusal) else None
+
+
 def bucket(m: int) -> int:
     """Round M, which varies from call to call, up to one of a few sizes, so that few schedules are ever chosen."""
     return next((size for size in BUCKETS if m <= size), round_up(m, max(1, next_power_of_two(m) // 16)))
@@ -174,7 +201,9 @@ def _orientations(problem: Problem, target: Target, pins: MatmulSchedule) -> Seq
     single = len(problem.segment.operands) == 2
     if pins.swap and not single:
         raise ScheduleError(f"{pins} is not possible: two products that share an operand cannot be swapped")
-    ways = [pins.swap] if pins.swap is not AUTO else [False, True] if single else [False]
+    if pins.swap and not problem.segment.is_plain:
+        raise ScheduleError(f"{pins} is not possible: an epilogue's groups must lie along N, so it cannot be swapped")
+    ways = [pins.swap] if pins.swap is not AUTO else [False, True] if single and problem.segment.is_plain else [False]
     found = [_orient(problem, swap, target, pins) for swap in ways]
     if isinstance(refusal := found[0], Refusal) and not isinstance(found[-1], Orientation):
         raise ScheduleError(f"{pins} is not possible on {target.name}: {refusal.reason}")
@@ -185,10 +214,14 @@ def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) 
     segment, k_major = (problem.transposed(), problem.k_major[::-1]) if swap else (problem.segment, problem.k_major)
     program, (a, *bs) = TileProgram.of(segment), segment.operands.values()
     mappable = tuple(
-        x for x, window in zip(program.writes, segment.writes.values(), strict=True) if is_mappable(window)
+        x
+        for x, window in zip(program.writes, segment.writes.values(), strict=True)
+        if x.is_dense and is_mappable(window)
     )
+    groups = [next_power_of_two(segment.shape[-1]) if size == WHOLE else size for _, size in program.folds]
+    group = max([*groups, *(x.block[1] for x in (*program.reads, *program.writes))])
     model = _cost_model(
-        Demands(a.buffer.dtype, k_major, len(bs), swap, program.reads, program.writes, mappable), target, pins
+        Demands(a.buffer.dtype, k_major, len(bs), swap, program.reads, program.writes, mappable, group), target, pins
     )
     if isinstance(model, Refusal):
         return model
@@ -206,10 +239,9 @@ def work_of(segment: Segment, demands: Demands, m: int) -> Work:
         pitch = (window.strides[own] or k) if demands.k_major[side] else window.strides[K]
         alignment = max(ALIGNMENT, math.gcd(CACHE_LINE, pitch * window.element_bytes))
         operands.append(Operand(count * sizes[side] * k * window.element_bytes, alignment))
-    result = as_stored(segment.windows[-1])
+    result = as_stored(segment.leading)
     result_alignment = math.gcd(CACHE_LINE, (result.strides[-2] or result.layout.shape[-1]) * result.element_bytes)
-    ops = [node.op for node in segment.body.graph() if node.inputs]
-    instructions = sum(FUNCTIONS[op.function].instructions if isinstance(op, Elementwise) else 1 for op in ops)
+    instructions = sum(map(instructions_of, segment.body.graph()))
     return Work(math.prod(batch), *sizes, k, tuple(operands), result_alignment, instructions)
 
 

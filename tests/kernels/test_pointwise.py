@@ -28,7 +28,7 @@ def samples(device, dtype, arity):
         (name, dtype)
         for name, function in FUNCTIONS.items()
         for dtype in (torch.float32, torch.int8, torch.uint8)
-        if dtype in function.kind.value and name != "where"
+        if dtype in function.kind.value and name != "where" and not function.signature
     ],
 )
 def test_every_function(device, name, dtype):

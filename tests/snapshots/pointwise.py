@@ -4,7 +4,7 @@ from fuser.codegen.vocabulary import (
     F16, block_index, divide, f16, f32, load, overlap_launches, primitive, store, strips, thread_index,
 )
 
-TILE = strips((1, 128), 8, (2, 1))
+TILE = strips((1, 32), 8, (1, 2))
 
 
 @primitive
@@ -17,9 +17,9 @@ def scale_pointwise(
     tiles_across,
 ):
     down, across = divide(block_index(), tiles_across)
-    i, j = divide(thread_index(), 128)
-    row = down * 2 + i * 2
-    column = across * 1024 + j * 8
+    i, j = divide(thread_index(), 32)
+    row = down + i
+    column = across * 512 + j * 8
     x = (x_start, x_row_stride, 1)
     bias = (bias_start, 0, 1)
     out = (out_start, out_row_stride, 1)

@@ -1,0 +1,108 @@
+"""The pointwise and reduction kernel: each block loads a tile of every input, computes, and stores."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from fuser.codegen import vocabulary as v
+from fuser.codegen.builder import Builder, Value, call
+from fuser.codegen.emitters.body import Body, combiner
+from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, clear_paddings, split_batch
+from fuser.codegen.formats import FORMATS, U32, Format
+from fuser.ir import Fusion, Node
+from fuser.ir.dtypes import compute_dtype
+from fuser.ir.node import Input
+from fuser.schedulers.access import Access
+from fuser.schedulers.folds import excerpt, fold_nodes, outputs_by_stage
+from fuser.schedulers.segment import unique_name
+from fuser.schedulers.tiles import TileDesign
+
+
+def emit_tiled(k: Builder, p: Parameters, design: TileDesign, index: Format, overlap: bool) -> None:
+    """`index` is the format of row and column numbers."""
+    program, schedule = design.program, design.schedule
+    batch, tile = split_batch(k, p, program.batch_rank, v.block_index() // design.cluster)
+    corner = k.unpack(["down", "across"], v.divide(tile, p["tiles_across"]))
+    if design.axis is not None and design.cluster > 1:
+        corner[design.axis] = corner[design.axis] * design.cluster + v.block_index() % design.cluster
+    own = k.unpack(["i", "j"], v.divide(v.thread_index(), schedule.threads[1]))
+    if index != U32:
+        corner, own = ([v.CONVERSIONS[index](x) for x in pair] for pair in (corner, own))
+    row, column = (
+        k.let(name, block * size + thread * step)
+        for name, block, size, thread, step in zip(
+            ("row", "column"), corner, schedule.tile, own, schedule.steps, strict=True
+        )
+    )
+    layout = k.constant("TILE", call(k.imported("strips"), schedule.threads, schedule.run, schedule.repeats))
+    kernel = _Kernel(
+        k, design, Tensors(k, p, program, batch), Region(layout, (row, column), schedule.run, schedule.repeats[0])
+    )
+
+    if overlap:
+        v.overlap_launches()
+    if design.axis is not None and design.streams:
+        tiles = p[("tiles_down", "tiles_across")[design.axis]]
+        kernel.stream(design.axis, (tiles if index == U32 else v.CONVERSIONS[index](tiles)) * design.spans[design.axis])
+    else:
+        kernel.run("compute", program.body, program.writes, kernel.region, teams=kernel.teams)
+    clear_paddings(k, p, program, range(math.prod(schedule.threads)))
+    if design.cluster > 1:
+        k.comment("Other blocks may still be reading this one's shared memory.")
+        v.cluster_rendezvous()
+
+
+class _Kernel:
+    def __init__(self, k: Builder, design: TileDesign, tensors: Tensors, region: Region) -> None:
+        self._k, self._program, self._tensors, self.region = k, design.program, tensors, region
+        self.teams = [k.constant("TEAM", team) for team in design.teams]
+
+    def run(
+        self,
+        name: str,
+        body: Fusion,
+        writes: Sequence[Access],
+        region: Region,
+        teams: Sequence[Value] = (),
+        known: Mapping[str, Value] | None = None,
+    ) -> list[Value]:
+        """Load what a body reads, evaluate it, and store its first results. Returns the others."""
+        tensors, names, kept = self._tensors, {x.op.label for x in body.inputs}, body.outputs[len(writes) :]
+        tiles = {x.name: tensors.load(x, region) for x in self._program.reads if x.name in names}
+        function = Body(
+            self._k, name, body, [*(x.dtype for x in writes), *(compute_dtype(x.dtype) for x in kept)], teams
+        )
+        labels = [*(f"{access.name}_tile" for access in writes), *["terms"] * len(kept)]
+        results = function(tensors.numbers | tiles | dict(known or {}), labels, self._place(region))
+        for access, result in zip(writes, results, strict=False):
+            tensors.store(access, result, region)
+        return results[len(writes) :]
+
+    def stream(self, axis: int, step: Value) -> None:
+        """Each thread combines its own elements of every `step`-th tile. The team only meets at the end."""
+        k, body, origin = self._k, self._program.body, self.region.origin
+        folds, writes = fold_nodes(body), self._program.writes
+        early, late = ({writes[i]: body.outputs[i] for i in part} for part in outputs_by_stage(body))
+        functions = [combiner(k, node) for node in folds]
+        totals = [
+            k.let(node.op.label, v.neutral(function, FORMATS[node.dtype], team, self.region.layout))
+            for node, function, team in zip(folds, functions, self.teams, strict=True)
+        ]
+        with k.loop("position", origin[axis], self._tensors.extents[axis], step) as position:
+            region = replace(self.region, origin=(origin[0], position) if axis else (position, origin[1]))
+            terms = self.run(
+                "terms_of", excerpt(body, [*early.values(), *(x.inputs[0] for x in folds)]), list(early), region
+            )
+            for total, function, tile, team in zip(totals, functions, terms, self.teams, strict=True):
+                k.assign(total, call(function, total, v.fold_own(function, tile, team, self._place(region))))
+
+        known: dict[str, Value] = {}
+        taken, substitutes = {x.op.label for x in body.inputs}, {}
+        for node, total, function, team in zip(folds, totals, functions, self.teams, strict=True):
+            k.assign(total, v.fold_team(function, total, team))
+            name = unique_name(f"total_{node.op.label}", {*taken, *known})
+            known[name], substitutes[node] = total, Node(Input(name, (), node.dtype))
+        self.run("finish", excerpt(body, list(late.values()), substitutes), list(late), self.region, known=known)
+
+    def _place(self, region: Region) -> tuple[Value, tuple[Value, Value], tuple[Value, Value]]:
+        return region.layout, region.origin, self._tensors.extents

@@ -1,0 +1,115 @@
+"""What kernels must write: each stored node and each update, piece by piece."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from fuser.ir import Node
+from fuser.ir.assembly import Concatenate, Pad
+from fuser.ir.errors import ArgumentError
+from fuser.ir.layouts import are_disjoint, frame_of
+from fuser.ir.node import Strided
+from fuser.ir.views import Reshape
+from fuser.schedulers.extraction import Store, window_of
+from fuser.schedulers.frames import own_frame
+from fuser.schedulers.segment import Buffer, Padding, Segment, Window, copy_segment
+
+
+def stores_of(node: Node, reason: str, buffers: Mapping[Node, Buffer]) -> list[Store]:
+    """The writes that fill a stored node's buffer."""
+    store = Store(node, _whole(buffers[node]), reason, node)
+    if isinstance(node.op, Reshape):  # It is its input, written in row-major order.
+        return [replace(store, value=node.inputs[0], window=Window(buffers[node], Strided.dense(node.inputs[0].shape)))]
+    return [_unpadded(piece, buffers) for piece in _pieces(store, buffers) if piece.value.numel]
+
+
+class Updates:
+    """The writes to a fusion's arguments. They go straight there if that is safe, and otherwise by way of copies."""
+
+    def __init__(self, updates: Mapping[Node, Node], buffers: Mapping[Node, Buffer]) -> None:
+        self._buffers = buffers
+        wholes = [Store(value, _whole(_writable(buffers[x])), "an update") for x, value in updates.items() if x.numel]
+        self._pieces = [x for whole in wholes for x in _pieces(whole, buffers) if x.value.numel and self._changes(x)]
+
+    @property
+    def direct(self) -> list[Store]:
+        return [_unpadded(piece, self._buffers) for piece in self._pieces]
+
+    def are_safe_in(self, segments: Sequence[Segment]) -> bool:
+        """Whether every element is read before it is replaced, or by the thread that replaces it."""
+        if any(
+            isinstance(x.value.op, Pad) and frame_of(x.window.layout) != own_frame(x.value.shape) for x in self._pieces
+        ):
+            return False  # Kernels only clear the padding of a contiguous tensor.
+        written: list[Window] = []
+        for segment in segments:
+            own = [window for window in segment.writes.values() if window.buffer.argument is not None]
+            for read in (*segment.operands.values(), *segment.reads.values()):
+                rivals = written + [x for x in own if x != read or read in segment.operands.values()]
+                if any(x.buffer is read.buffer and not _are_apart(x, read) for x in rivals):
+                    return False
+            written += own
+        return True
+
+    def staged(self) -> tuple[list[Store], list[Segment]]:
+        """Writes to buffers of their own, and the copies that must follow all other kernels."""
+        stores, copies = [], []
+        for piece in self._pieces:
+            order = None if isinstance(piece.value.op, Pad) else piece.window.layout.order
+            aside = _whole(Buffer("temp", piece.value.dtype, Strided.dense(piece.value.shape, order)))
+            stores.append(_unpadded(replace(piece, window=aside), self._buffers))
+            reason = f"{piece.window.buffer.name}: updated last, because other elements' results need its old values"
+            copies.append(copy_segment(aside, piece.window, reason))
+        return stores, copies
+
+    def _changes(self, piece: Store) -> bool:
+        """A write to a part of an argument puts the other parts back where they were."""
+        if self._buffers.get(piece.value.base) is not piece.window.buffer:
+            return True
+        old = window_of(piece.value, self._buffers)
+        return (old.buffer, frame_of(old.layout)) != (piece.window.buffer, frame_of(piece.window.layout))
+
+
+def _whole(buffer: Buffer) -> Window:
+    return Window(buffer, buffer.layout)
+
+
+def _is_elsewhere(store: Store, buffers: Mapping[Node, Buffer]) -> bool:
+    return store.value in buffers and store.value is not store.provides
+
+
+def _pieces(store: Store, buffers: Mapping[Node, Buffer]) -> Iterator[Store]:
+    value, window = store.value, store.window
+    if not isinstance(value.op, Concatenate) or (store.provides and _is_elsewhere(store, buffers)):
+        yield store
+        return
+    for piece, place in zip(value.inputs, value.op.places(value.inputs), strict=True):
+        yield from _pieces(
+            replace(store, value=piece, window=Window(window.buffer, place.apply(window.layout))), buffers
+        )
+
+
+def _unpadded(store: Store, buffers: Mapping[Node, Buffer]) -> Store:
+    if not isinstance(store.value.op, Pad) or _is_elsewhere(store, buffers):
+        return store
+    (value,), shape = store.value.inputs, store.value.shape
+    padding = None if value.shape == shape else Padding(math.prod(shape[:-2]), *value.shape[-2:], *shape[-2:])
+    layout = Strided(value.shape, Strided.dense(shape).strides, store.window.layout.offset)
+    pitch = shape[-1] if store.value.op.tiling else 0
+    return replace(store, value=value, window=Window(store.window.buffer, layout, pitch=pitch, padding=padding))
+
+
+def _are_apart(first: Window, second: Window) -> bool:
+    return not any(x.pitch or x.padding for x in (first, second)) and are_disjoint(first.layout, second.layout)
+
+
+def _writable(buffer: Buffer) -> Buffer:
+    layout, reach = frame_of(buffer.layout), 1
+    for axis in reversed(layout.order):
+        if layout.shape[axis] > 1 and layout.strides[axis] < reach:
+            raise ArgumentError(
+                f"`{buffer.name}` is updated in place, so its elements must not share memory, "
+                f"but it has shape {list(layout.shape)} and strides {list(buffer.layout.strides)}"
+            )
+        reach += (layout.shape[axis] - 1) * layout.strides[axis]
+    return buffer
