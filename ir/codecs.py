@@ -38,8 +38,8 @@ def to_e2m1_stochastic(x: torch.Tensor, random: torch.Tensor) -> torch.Tensor:
 
 
 def _between_codes(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The code at or below a magnitude, and the share of the way from there to the next. NaN saturates."""
-    grid, magnitude = torch.tensor(_E2M1, dtype=torch.float64, device=x.device), x.abs().nan_to_num(6).clamp(max=6)
+    """The code at or below a magnitude, and the share of the way from there to the next. NaN counts as zero."""
+    grid, magnitude = torch.tensor(_E2M1, dtype=torch.float64, device=x.device), x.abs().nan_to_num(0).clamp(max=6)
     below = (torch.bucketize(magnitude.double().contiguous(), grid, right=True) - 1).clamp(max=6)
     return below, (magnitude - grid[below]) / grid.diff()[below]
 

@@ -158,6 +158,8 @@ class Constant(Op):
     name = "constant"
     value: Number
     dtype: torch.dtype = dataclasses.field(repr=False)
+    is_literal: bool = dataclasses.field(default=False, repr=False)
+    """Whether it is known not to come from a size, so that kernels may have it in their code."""
 
     def infer(self, *inputs: Node) -> tuple[Shape, torch.dtype]:
         return (), require_supported(self.dtype, "a constant")

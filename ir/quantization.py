@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from fuser.ir import build
 from fuser.ir.arithmetic import Copy
 from fuser.ir.assembly import Crop, Pad, Tiling
 from fuser.ir.blocks import MAX_GROUP, WHOLE, Reduce, block_counts, block_fault
-from fuser.ir.build import Operand, cast, elementwise, spread
+from fuser.ir.build import Operand, cast, spread
 from fuser.ir.dtypes import FP8S, HALF, dtype_name
 from fuser.ir.errors import IRError
 from fuser.ir.evaluate import evaluate
@@ -209,8 +209,7 @@ class MXFP4(Grouped):
         wanted = elementwise("sub", elementwise("biased_exponent", elementwise("fmax", _peak("fmax", x, block), 0)), 2)
         exponent = elementwise("maximum", wanted, 0)
         inverse = spread(elementwise("power_of_two", elementwise("sub", 254, exponent)), block, x.shape)
-        vanishes = spread(elementwise("lt", wanted, 0), block, x.shape)
-        codes = _to_e2m1(elementwise("where", vanishes, 0, elementwise("mul", x, inverse)), random)
+        codes = _to_e2m1(elementwise("mul", x, inverse), random, elementwise("lt", wanted, 0), block)
         return Parts(_row_major(_pack(codes)), _row_major(cast(exponent, torch.uint8)))
 
     def decode(self, parts: Parts[Node], shape: Shape) -> Node:
@@ -242,8 +241,7 @@ class NVFP4(Grouped):
         ratio = _over(_over(_peak("maximum", x, block), 6.0), overall)
         scale = cast(elementwise("where", elementwise("eq", overall, 0), 0, ratio), torch.float8_e4m3fn)
         step = elementwise("mul", _float(scale), overall)
-        vanishes = spread(elementwise("eq", step, 0), block, x.shape)
-        codes = _to_e2m1(elementwise("where", vanishes, 0, _over(x, spread(step, block, x.shape))), random)
+        codes = _to_e2m1(_over(x, spread(step, block, x.shape)), random, elementwise("eq", step, 0), block)
         return Parts(
             Node(Pad(specs.codes.shapes[0]), _pack(codes, high_first=True)),
             Node(Pad(specs.scale.shapes[0], Tiling()), scale),
@@ -354,6 +352,13 @@ def _is_words(random_bits: object, x: Node) -> bool:
     return is_words and random_bits.shape in (x.shape, (x.numel,))  # type: ignore[attr-defined]
 
 
+def elementwise(name: str, *operands: Operand) -> Node:
+    """As `build.elementwise`, but the numbers in a format's definition are literals."""
+    node = build.elementwise(name, *operands)
+    given = zip(node.inputs, operands, strict=True)
+    return Node(node.op, *(x if isinstance(own, Node) else Node(replace(x.op, is_literal=True)) for x, own in given))  # type: ignore[call-arg]
+
+
 def _as_matrix(shape: Shape) -> Shape:
     return (1, *shape) if len(shape) == 1 else shape
 
@@ -384,8 +389,11 @@ def _clamp(x: Node, low: Operand, high: Operand) -> Node:
     return elementwise("minimum", elementwise("maximum", x, low), high)
 
 
-def _to_e2m1(x: Node, random: Node | None) -> Node:
-    return elementwise("to_e2m1_stochastic", x, random) if random else elementwise("to_e2m1", x)
+def _to_e2m1(x: Node, random: Node | None, vanishes: Node, block: tuple[int, ...]) -> Node:
+    """The codes of a block that `vanishes` are all 0."""
+    codes = elementwise("to_e2m1_stochastic", x, random) if random else elementwise("to_e2m1", x)
+    kept = cast(elementwise("where", vanishes, 0, 15), torch.int32)
+    return elementwise("bitwise_and", codes, spread(kept, block, x.shape))
 
 
 def _parity(length: int, high_first: bool) -> Node:

@@ -199,7 +199,7 @@ class _BodyBuilder:
         return self._known[window]
 
     def number(self, node: Node) -> Node:
-        if isinstance(node.op, Constant) and node.op.value in _INLINE_CONSTANTS:
+        if isinstance(node.op, Constant) and (node.op.is_literal or node.op.value in _INLINE_CONSTANTS):
             return node
         if node not in self._known:
             name = self._name(node.op.label)

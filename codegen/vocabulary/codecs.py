@@ -1,7 +1,5 @@
 """Device code for the functions of `ir/codecs.py`, and the division that quantizers use."""
 
-from functools import reduce
-
 from fuser.codegen.formats import F32, I32
 from fuser.codegen.vocabulary.functions import absolute, fmin, maximum, minimum, where
 from fuser.codegen.vocabulary.staging import primitive
@@ -52,12 +50,11 @@ def from_e2m1(code: Tile) -> Tile:
 
 @primitive
 def to_e2m1(x: Tile) -> Tile:
-    """The code is the least of four straight lines through the grid. Each is rounded once, by its own addition."""
-    size = absolute(x)
-    lines = [
-        instruction("fma.rn.f32", size, slope, _WHOLE_NUMBERS + start) for slope, start in ((2, 0), (1, 2), (0.5, 4))
-    ]
-    return reduce(fmin, lines, Tile.constant(F32, _WHOLE_NUMBERS + 7)).as_bits_of(I32) & 7 | _sign(x)
+    """The grid has three stretches of even steps. Each adds the steps taken along it, and the addition rounds them."""
+    code = Tile.constant(F32, _WHOLE_NUMBERS)
+    for stretch, steps in enumerate((4, 2, 1)):
+        code = instruction("fma.rn.f32", instruction("fma.rn.sat.f32", absolute(x), 0.5, -stretch), steps, code)
+    return (code.as_bits_of(I32) | _sign(x)) & 15
 
 
 @primitive
@@ -67,7 +64,7 @@ def to_e2m1_stochastic(x: Tile, random: Tile) -> Tile:
     bits = size.as_bits_of(I32)
     fixed = where(size < 1, bits & (1 << 23) - 1 | 1 << 23, bits - (126 << 23))
     width = maximum(minimum(149 - (bits >> 23), 24), 22)
-    return where(size > 0.25, fixed + (random & (1 << width) - 1) >> width, 0) | _sign(x)
+    return where(absolute(x) > 0.25, fixed + (random & (1 << width) - 1) >> width, 0) | _sign(x)
 
 
 def _sign(x: Tile) -> Tile:

@@ -79,7 +79,7 @@ def estimate(o: Options, work: Work, target: Target, rates: Rates = RATES) -> tu
         arithmetic += share * rates.access * requests
         per_sector = rates.load_sector * access.is_full if is_read else rates.store_sector
         traffic += share * requests * (rates.line * lines + per_sector * sectors)
-        memory += bool(share) * _bytes(o, work, access, rates) * (rates.read if is_read else rates.write)
+        memory += (not access.is_counter) * _bytes(o, work, access, rates) * (rates.read if is_read else rates.write)
     shuffles, waits = _teamwork(o, work, rates)
 
     own = [warps / 4 * (rates.thread + steps * arithmetic + rates.shuffle * shuffles), warps * steps * traffic]
