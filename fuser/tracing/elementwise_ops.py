@@ -133,16 +133,6 @@ def clamp(input: Node, min: Operand | None = None, max: Operand | None = None) -
     return result if max is None else elementwise("clamp_max", result, max)
 
 
-def _extremum(name: str, input: Node, other: object = None) -> Node:
-    if not isinstance(other, Node):
-        raise TraceError(f"{name[:3]} is only supported between two tensors; reductions are not")
-    return elementwise(name, input, other)
-
-
-lowers("max")(partial(_extremum, "maximum"))
-lowers("min")(partial(_extremum, "minimum"))
-
-
 @lowers("gelu")
 def gelu(input: Node, approximate: str = "none") -> Node:
     if approximate not in ("none", "tanh"):

@@ -18,7 +18,7 @@ from fuser.tracing.table import lowers
 views = partial(lowers, in_place=False)
 
 
-def _sizes(args: Sequence[Any], named: Sequence[int] | None = None) -> tuple[int, ...]:
+def sizes_of(args: Sequence[Any], named: Sequence[int] | None = None) -> tuple[int, ...]:
     """Torch takes sizes one by one, as one sequence, or by keyword."""
     sizes = named if named is not None else args[0] if len(args) == 1 and isinstance(args[0], Sequence) else args
     return tuple(map(operator.index, sizes))
@@ -33,7 +33,7 @@ def transpose(input: Node, dim0: int, dim1: int) -> Node:
 
 @views("movedim moveaxis")
 def movedim(input: Node, source: int | Sequence[int], destination: int | Sequence[int]) -> Node:
-    sources, places = ([find_axis(axis, input) for axis in _sizes([axes])] for axes in (source, destination))
+    sources, places = ([find_axis(axis, input) for axis in sizes_of([axes])] for axes in (source, destination))
     order = [axis for axis in range(input.ndim) if axis not in sources]
     for place, axis in sorted(zip(places, sources, strict=False)):
         order.insert(place, axis)
@@ -49,7 +49,7 @@ def unsqueeze(input: Node, dim: int) -> Node:
 @views("squeeze")
 def squeeze(input: Node, *args: Any, dim: int | Sequence[int] | None = None) -> Node:
     given = args if dim is None else [dim]
-    axes = [find_axis(axis, input) for axis in _sizes(given)] if given and input.ndim else range(input.ndim)
+    axes = [find_axis(axis, input) for axis in sizes_of(given)] if given and input.ndim else range(input.ndim)
     return build.reshape(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
 
 
@@ -89,11 +89,11 @@ def clone(input: Node, *, memory_format: torch.memory_format = torch.preserve_fo
     return build.copy(input, contiguous=memory_format == torch.contiguous_format)
 
 
-views("reshape view")(lambda input, *args, shape=None, size=None: build.reshape(input, _sizes(args, shape or size)))
+views("reshape view")(lambda input, *args, shape=None, size=None: build.reshape(input, sizes_of(args, shape or size)))
 views("reshape_as view_as")(lambda input, other: build.reshape(input, other.shape))
-views("expand broadcast_to")(lambda input, *args, size=None: build.expand(input, _sizes(args, size)))
+views("expand broadcast_to")(lambda input, *args, size=None: build.expand(input, sizes_of(args, size)))
 views("expand_as")(lambda input, other: build.expand(input, other.shape))
-views("permute")(lambda input, *args, dims=None: build.permute(input, _sizes(args, dims)))
+views("permute")(lambda input, *args, dims=None: build.permute(input, sizes_of(args, dims)))
 views("T t H")(lambda input: build.permute(input, reversed(range(input.ndim))))
 views("mT mH")(lambda input: transpose(input, -2, -1))
 views("detach data")(lambda input: build.detach(input))
@@ -159,7 +159,7 @@ lowers("zero_")(lambda input: overwrite(input, 0))
 @lowers("full")
 def full(size: Sequence[int], fill_value: Operand, *, dtype: torch.dtype | None = None, device: Any = None) -> Node:
     value = build.converted(fill_value, dtype or result_dtype(fill_value))
-    return build.copy(build.expand(value, _sizes([size])))
+    return build.copy(build.expand(value, sizes_of([size])))
 
 
 @lowers("full_like")
@@ -173,10 +173,10 @@ def new_full(input: Node, size: Sequence[int], fill_value: Operand, **options: A
 
 
 for _name, _value in {"zeros": 0.0, "ones": 1.0, "empty": 0.0}.items():
-    lowers(_name)(lambda *args, size=None, value=_value, **options: full(_sizes(args, size), value, **options))
+    lowers(_name)(lambda *args, size=None, value=_value, **options: full(sizes_of(args, size), value, **options))
     lowers(f"{_name}_like")(partial(full_like, fill_value=_value))
     lowers(f"new_{_name}")(
-        lambda input, *args, size=None, value=_value, **options: new_full(input, _sizes(args, size), value, **options)
+        lambda input, *args, size=None, value=_value, **options: new_full(input, sizes_of(args, size), value, **options)
     )
 
 

@@ -12,6 +12,7 @@ from fuser.ir.build import Operand, elementwise
 from fuser.ir.errors import IRError, TraceError
 from fuser.tracing.elementwise_ops import add, mul, scaled, where
 from fuser.tracing.layout_ops import transpose
+from fuser.tracing.reduction_ops import total
 from fuser.tracing.table import lowers, to_lower, to_lower_on_cuda
 
 Labels = Sequence[Hashable]
@@ -106,10 +107,10 @@ def linear(input: Node, weight: Node, bias: Node | None = None) -> Node:
 
 
 def _to_lower_if_summing(device: str, args: Sequence[Any]) -> torch.dtype | None:
-    """Autocast only reaches an einsum through the matmul that it calls for a summed axis."""
+    """On the CPU, autocast only reaches an einsum through the matmul that it calls for a summed axis."""
     inputs, arrow, output = args[0].partition("->")
     sums = any(letter not in output if arrow else inputs.count(letter) > 1 for letter in inputs if letter.isalpha())
-    return to_lower(device, args) if sums else None
+    return to_lower(device, args) if device == "cuda" or (sums and "," in inputs) else None
 
 
 @lowers("einsum", autocast=_to_lower_if_summing)
@@ -136,8 +137,8 @@ def einsum(equation: str, *operands: Node) -> Node:
         needed = dict.fromkeys([*kept, *(label for term in terms[index + 1 :] for label in term)])
         remaining = [label for label in needed if label in axes or label in terms[index]]
         result, axes = contract(result, axes, operands[index], terms[index], remaining), remaining
-    if len(axes) != len(kept):
-        raise TraceError(f"einsum {equation!r} sums a single operand; reductions are not supported")
+    if summed := [axis for axis, label in enumerate(axes) if label not in kept]:
+        result, axes = total(result, summed), [label for label in axes if label in kept]
     return build.permute(result, map(axes.index, kept))
 
 

@@ -8,6 +8,7 @@ import numpy
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
 
+from fuser.arguments import assemble
 from fuser.ir import Fusion, Node, build
 from fuser.ir.arithmetic import Cast, Detach
 from fuser.ir.dtypes import HALF
@@ -15,7 +16,7 @@ from fuser.ir.errors import IRError, TraceError
 from fuser.ir.layouts import eager_layout
 from fuser.ir.node import Strided
 from fuser.schedulers.segment import unique_name
-from fuser.tracing import elementwise_ops, ir_ops, layout_ops, matmul_ops  # noqa: F401  (They fill the table.)
+from fuser.tracing import assembly_ops, ir_ops, matmul_ops, norm_ops  # noqa: F401  (They fill the table.)
 from fuser.tracing.memory import Memory, views_from
 from fuser.tracing.symbolic import Formula, Symbolic, SymbolicFloat
 from fuser.tracing.table import RULES, Rule, functions_named
@@ -24,6 +25,7 @@ _METADATA = "shape dtype device ndim layout is_cuda is_cpu is_meta itemsize requ
 _METADATA += " numel nelement element_size is_floating_point is_complex is_contiguous result_type __len__"
 _ANSWERED_BY_TORCH = {function for name in _METADATA.split() for function in functions_named(name)}
 _NEEDS_A_VALUE = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 tracing: ContextVar[bool] = ContextVar("tracing", default=False)
 
@@ -90,11 +92,13 @@ class Tracer(TorchFunctionMode):
             destination = args[0]
         sources: dict[Node, Symbolic] = {}
         result = self._build(rule, name, args, kwargs, sources)
-        if destination is not None:
-            return self._overwrite(destination, result, name, sources)
+
+        def deliver(node: Node, place: Symbolic | None) -> Symbolic:
+            return self._wrap(node, sources) if place is None else self._overwrite(place, node, name, sources)
+
         if isinstance(result, tuple):
-            return tuple(self._wrap(node, sources) for node in result)
-        return self._wrap(result, sources)
+            return assemble(type(result), (), list(map(deliver, result, destination or [None] * len(result))))
+        return deliver(result, destination)
 
     def _build(
         self, rule: Rule, name: str, args: Sequence[Any], kwargs: dict[str, Any], sources: dict[Node, Symbolic]
@@ -121,7 +125,7 @@ class Tracer(TorchFunctionMode):
         if kwargs.get("requires_grad") is False:
             del kwargs["requires_grad"]
         try:
-            return rule.build(*map(unwrap, args), **{key: unwrap(x) for key, x in kwargs.items()})
+            return rule.build(*map(unwrap, args), **{_NUMPY_KEYWORDS.get(k, k): unwrap(x) for k, x in kwargs.items()})
         except (TypeError, AttributeError) as error:
             given = [*(type(x).__name__ for x in args), *(f"{key}=" for key in kwargs)]
             raise TraceError(f"{name} is not supported with the arguments ({', '.join(given)})") from error
