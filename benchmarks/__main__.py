@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fusions, matmuls, overheads
+from benchmarks import fusions, matmuls, overheads, quantizers, rows
 
 FAMILIES = {
     family.__name__: family
     for family in (
         *(matmuls.sweep, matmuls.square, matmuls.shapes, matmuls.odd, matmuls.ampere, matmuls.other, matmuls.replay),
-        *(fusions.fusions, overheads.host, overheads.startup, overheads.planning),
+        *(fusions.fusions, quantizers.quantize, rows.rows),
+        *(overheads.host, overheads.startup, overheads.planning),
     )
 }
 

@@ -1,6 +1,9 @@
 """What the families share: checking, timing, and the shape of their reports."""
 
 import functools
+import math
+import multiprocessing
+import os
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,9 +11,11 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
+from torch.utils._pytree import tree_map_only
+from tqdm import tqdm
 
 import fuser
-from fuser.benchmarking.timing import race
+from fuser.benchmarking.timing import Name, race
 
 Row = dict[str, Any]
 
@@ -87,6 +92,49 @@ def compare(
     del expected
     seconds = race({name: functools.partial(contender, *args) for name, contender in contenders.items()})
     return {name: time * 1e6 for name, time in seconds.items()}
+
+
+def copies(args: Sequence[Any], moved: int) -> list[Any]:
+    """Enough copies of some arguments that calls which each move `moved` bytes go through three times L2."""
+    count = min(64, max(6, math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / moved)))
+    return [args, *(tree_map_only(torch.Tensor, torch.clone, args) for _ in range(count - 1))]
+
+
+def replayed(
+    contenders: Mapping[Name, tuple[Callable[..., Any], Sequence[Any]]], rounds: int = 15
+) -> dict[Name, float]:
+    """Microseconds a call, when a CUDA graph calls each contender on each of its sets of arguments, from a cold L2."""
+    graphs, pool = {name: torch.cuda.CUDAGraph() for name in contenders}, torch.cuda.graph_pool_handle()
+    for name, (function, sets) in contenders.items():
+        function(*sets[0])
+        with torch.cuda.stream(_capturing_stream()):  # `torch.cuda.graph` would empty the allocator's cache each time.
+            graphs[name].capture_begin(pool)
+            results = [function(*args) for args in sets]  # Each call writes to memory of its own.
+            graphs[name].capture_end()
+        del results
+    seconds = race({name: graph.replay for name, graph in graphs.items()}, rounds)
+    return {name: seconds[name] * 1e6 / len(sets) for name, (_, sets) in contenders.items()}
+
+
+@functools.cache
+def _capturing_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def compiled_peers(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
+    """torch.compile on static shapes: as it comes, and with all of its tuning of pointwise and reduction kernels."""
+    torch._dynamo.config.recompile_limit = 256
+    tuning = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
+    return {
+        "default": torch.compile(function, dynamic=False),
+        "tuned": torch.compile(function, dynamic=False, options=tuning),
+    }
+
+
+def in_parallel(function: Callable[[Any], Any], items: Sequence[Any], label: str) -> None:
+    """Fill compilers' disk caches on every core."""
+    with multiprocessing.get_context("spawn").Pool(min(len(items), os.cpu_count() or 1)) as pool:
+        list(tqdm(pool.imap_unordered(function, items), label, len(items), leave=False))
 
 
 def beside_cublas(layout: str, m: int, n: int, k: int, dtype: torch.dtype = torch.float16, /, **others: Any) -> Row:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import multiprocessing
 import random
 from collections.abc import Callable
 
@@ -11,9 +10,20 @@ import torch
 from tqdm import tqdm
 
 import fuser
-from benchmarks.harness import Goal, Report, beside_cublas, compare, geometric_mean, least, matmul, operands
+from benchmarks.harness import (
+    Goal,
+    Report,
+    beside_cublas,
+    compare,
+    copies,
+    geometric_mean,
+    in_parallel,
+    least,
+    matmul,
+    operands,
+    replayed,
+)
 from fuser.benchmarking.sweeping import TUNED_CANDIDATES
-from fuser.benchmarking.timing import race
 from fuser.runtime.cache import binary_for
 from fuser.runtime.devices import default_target
 from fuser.schedulers.matmul import ScheduledMatmul
@@ -75,11 +85,7 @@ def shapes() -> Report:
     generator, tuned = random.Random(), fuser.jit(matmul, tune=True)
     cases = [draw_case(generator) for _ in range(60)]
     # Tuning compiles some 900 kernels, so every core fills the disk cache first.
-    with multiprocessing.get_context("spawn").Pool() as pool:
-        compiled = pool.imap_unordered(
-            functools.partial(_compile_candidates, default_target(torch.device("cuda"))), cases
-        )
-        list(tqdm(compiled, "compiling", len(cases), leave=False))
+    in_parallel(functools.partial(_compile_candidates, default_target(torch.device("cuda"))), cases, "compiling")
     rows = [beside_cublas(*case, tuned=tuned) for case in tqdm(cases, "shapes", leave=False)]
     for row in rows:
         row["over tuned"] = row["fuser us"] / row["tuned us"]
@@ -126,22 +132,14 @@ def replay() -> Report:
     """Back-to-back calls in a CUDA graph: over weights that together exceed L2 threefold, and over just one."""
     rows = []
     contenders: dict[str, Callable[..., torch.Tensor]] = {"torch": torch.mm, "fuser": fuser.jit(matmul)}
-    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     for m, n, k in tqdm(
         [(8, 4096, 4096), (256, 4096, 4096), (1024, 1024, 1024), (2048, 3456, 1024)], "replay", leave=False
     ):
         x, w = operands("TN", m, n, k)
         compare(matmul, (x, w), contenders)
-        many = [w.clone() for _ in range(3 * l2_bytes // w.nbytes + 8)]
+        many = [weight for (weight,) in copies([w], w.nbytes)]
         for label, weights in {"rotated": many, "one": [w] * len(many)}.items():
-            graphs = {name: torch.cuda.CUDAGraph() for name in contenders}
-            for name, graph in graphs.items():
-                with torch.cuda.graph(graph):
-                    for weight in weights:
-                        contenders[name](x, weight)
-            seconds = race({name: graph.replay for name, graph in graphs.items()})
-            times = {f"{name} us": time * 1e6 / len(weights) for name, time in seconds.items()}
-            rows.append(
-                {"M": m, "N": n, "K": k, "weights": label, **times, "ratio": seconds["torch"] / seconds["fuser"]}
-            )
+            times = replayed({name: (run, [(x, weight) for weight in weights]) for name, run in contenders.items()})
+            row = {"M": m, "N": n, "K": k, "weights": label, **{f"{name} us": time for name, time in times.items()}}
+            rows.append(row | {"ratio": times["torch"] / times["fuser"]})
     return Report(rows, [])

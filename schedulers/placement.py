@@ -196,10 +196,10 @@ class Placement:
                 continue
             is_pinned = node in self.stored or node in updates or isinstance(node.op, MultiplySum | Reduce)
             if not is_pinned and len(outsiders) == len(self._graph[node]) and self._is_cheaper_to_recompute(node):
-                self._apart[node] = self._why_apart(node, outsiders[0])
+                self._apart[node] = self._why_apart(node, outsiders)
                 del self.homes[node]
             else:
-                self._store(node, self._why_apart(node, outsiders[0]))
+                self._store(node, self._why_apart(node, outsiders))
 
     def _outside_readers(self, node: Node) -> list[Node]:
         """The kernel itself writes a piece of an assembly, and the operand of a stored reshape."""
@@ -217,12 +217,13 @@ class Placement:
             or sum(x.numel * x.dtype.itemsize for x in needed) < node.numel * node.dtype.itemsize
         )
 
-    def _why_apart(self, node: Node, reader: Node) -> str:
-        anchor = self.homes[node].anchor
-        if reason := self._apart.get(reader) or self._cuts.get((anchor, anchor)):
+    def _why_apart(self, node: Node, readers: list[Node]) -> str:
+        anchor, reader = self.homes[node].anchor, readers[0]
+        if reason := next(filter(None, map(self._apart.get, readers)), self._cuts.get((anchor, anchor))):
             return reason
         if self._last[reader] != self._last[node] and not isinstance(reader.op, Reduce):
-            return f"read after a later {'matmul' if isinstance(self.nodes[self._last[reader]].op, MultiplySum) else 'reduction'}"
+            is_matmul = isinstance(self.nodes[self._last[reader]].op, MultiplySum)
+            return f"read after a later {'matmul' if is_matmul else 'reduction'}"
         return f"{reader.op.label} does not read it element for element"
 
     def _limit_recomputation(self, fusion: Fusion) -> None:

@@ -1,5 +1,7 @@
+import contextvars
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import strategies as st
@@ -68,3 +70,29 @@ def check(function, *args, exact=False, kernels=None, schedule=None, **tolerance
             tolerances = {"rtol": 0, "atol": 0}
         torch.testing.assert_close(result, expected.to(like.dtype), equal_nan=True, **tolerances)
     return results
+
+
+def in_torch(function, *args, **kwargs):
+    """The function's fusion, evaluated through torch on the CPU even inside the `device` fixture."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fuser.runtime.program.evaluate", fuser.ir.evaluate)
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+        return contextvars.Context().run(fuser.jit(function), *args, **kwargs)
+
+
+def assert_same_bits(results, expected):
+    """Signed zeros count, but in a float of 16 bits or more any NaN is as good as another."""
+
+    def bits(x):
+        if isinstance(x, fuser.QuantizedTensor):
+            return x.format, x.shape, x.dtype, bits(tuple(x.parts))
+        if not isinstance(x, torch.Tensor):
+            return x and [bits(item) for item in x]
+        x = x.masked_fill(x.isnan(), 7) if x.is_floating_point() and x.dtype.itemsize > 1 else x
+        return (
+            x.dtype,
+            x.shape,
+            x.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy(),
+        )
+
+    np.testing.assert_equal(bits(results), bits(expected))
