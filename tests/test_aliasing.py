@@ -48,9 +48,35 @@ def asks_about_strides(x, y):
     return x * x.T.is_contiguous() + (x.T * 2).stride(1) + y.requires_grad
 
 
+def fills_in_pieces(x, y):
+    out = torch.empty(4, 8)
+    out[:, :6] = x * y
+    out[:, 6:] = 1
+    out[-1, 2] = y[0]
+    return out
+
+
+def parts_of_an_argument(x, y):
+    old, q = x * 1, x[:, :4].view(4, 2, 2)
+    q.mul_(2)
+    q[1:, :, 1] += y[:2]
+    x.T[5].copy_(y[2:])
+    x[3:1] = 7
+    y[4::9] = 5
+    return old, q + 1, x[0]
+
+
+def swaps_halves(x, y):
+    low, high = x.chunk(2, -1)
+    x[:, :3], x[:, 3:] = -high, low.clone()
+
+
 @pytest.mark.parametrize(
     "function",
-    [through_a_view, a_real_copy, a_cast_that_returns_its_input, a_half_of_an_intermediate, asks_about_strides],
+    [
+        *(through_a_view, a_real_copy, a_cast_that_returns_its_input, a_half_of_an_intermediate, asks_about_strides),
+        *(fills_in_pieces, parts_of_an_argument, swaps_halves),
+    ],
 )
 def test_writes(function):
     ours = torch.randn(4, 6), torch.randn(6)
@@ -62,6 +88,20 @@ def test_writes(function):
 def test_a_returned_view_of_an_updated_argument_shares_its_memory():
     x = torch.zeros(2, 3)
     assert fuser.jit(lambda x: x.add_(1).view(-1))(x).data_ptr() == x.data_ptr()
+
+
+def test_disjoint_columns_of_one_tensor_can_both_be_updated():
+    update, packed = fuser.jit(lambda q, k: (q.add_(1), k.add_(2))), torch.zeros(3, 12)
+    update(packed[:, 4:8], packed[:, :4])
+    update(packed[:, :4], packed[:, 8:].view(torch.int16))
+    assert packed[:, :8].tolist() == [[3] * 4 + [1] * 4] * 3
+    for q, k in [
+        (packed[:, 3:7], packed[:, :4]),
+        (packed[:, :4], packed.view(torch.int16)[:, 7:15]),
+        (packed[1:, :4], packed.view(-1)[9:33].view(2, 12)[:, :4]),
+    ]:
+        with pytest.raises(fuser.ArgumentError, match="`q` is updated in place, so it must not overlap `k`"):
+            update(q, k)
 
 
 def no_op_cast_under_no_grad(x):
@@ -77,6 +117,13 @@ def accumulates(x):
     return flat * 2
 
 
+def overwrites_a_part(x):
+    y, z = x * 2, torch.ones(x.shape)
+    y[2:4] = 0
+    z[:3] = x[4:7] * 3
+    return y * z
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -84,6 +131,7 @@ def accumulates(x):
         lambda x: x.clamp(0, 1),
         no_op_cast_under_no_grad,
         accumulates,
+        overwrites_a_part,
     ],
 )
 def test_gradients_at_corners_and_extremes(function):
@@ -194,7 +242,13 @@ VIEWS = [
     lambda x: x.clone(),
     lambda x: x + 1,
 ]
-WRITES = [lambda x, y: x.add_(y * 1), lambda x, y: x.copy_(y.T * 2), lambda x, y: torch.neg(y * 1, out=x)]
+WRITES = [
+    lambda x, y: x.add_(y * 1),
+    lambda x, y: x.copy_(y.T * 2),
+    lambda x, y: torch.neg(y * 1, out=x),
+    lambda x, y: x[1:3].sub_(y[2:] * 1).repeat(2, 1),
+    lambda x, y: x[:3, -1].copy_(y[0, 1:] * 2).sum() + x,
+]
 
 
 @pytest.mark.parametrize("seed", range(12))

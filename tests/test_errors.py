@@ -18,12 +18,6 @@ def branches(x, w):
     return x if (x > 0)[0, 0] else w
 
 
-def partly_written(x, w):
-    y = x @ w
-    y[0].zero_()
-    return y
-
-
 def masked_assignment(x, w):
     x[x > 0] = 0
 
@@ -74,8 +68,8 @@ def no_launch(monkeypatch):
         (lambda x, w: x * CAPTURED, TraceError, "mul uses a tensor of shape .* captured .* pass it as an argument"),
         (lambda x, w: x * w[0, 0].item(), TraceError, "needs the value of `w`"),
         (branches, TraceError, "branches needs the value of the result of gt .* as an `if`"),
-        (partly_written, TraceError, "after a part of its memory was updated in place"),
-        (lambda x, w: x[0].zero_(), TraceError, "zero_ writes to a part of `x`"),
+        (lambda x, w: x[::2].zero_(), TraceError, "zero_ writes to `x` .* through a slice with a step"),
+        (lambda x, w: (x + 1)[:1].expand(8, 8).add_(w), TraceError, "add_ writes to .* through an expanded view"),
         (masked_assignment, TraceError, "must be made of ints, slices"),
         (lambda x, w: object(), TraceError, "returns a object"),
     ],

@@ -1,20 +1,25 @@
 """One kind of call, ready to run: the checks that depend on the tensors themselves, and gradients."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from fuser.arguments import TensorKey
 from fuser.ir import evaluate
 from fuser.ir.arithmetic import MultiplySum
 from fuser.ir.errors import ArgumentError
+from fuser.ir.layouts import are_disjoint
 from fuser.ir.node import Strided
 from fuser.plan import Plan
 from fuser.runtime.executable import load
 from fuser.runtime.gradients import Recompute
 from fuser.tracing.traced import Traced
+
+MAX_DISTANCES = 64
+"""How many verdicts on overlap a program remembers. Slices of a packed tensor lie alike in every call."""
 
 
 def allows_tf32() -> bool:
@@ -28,7 +33,8 @@ class Program:
     def __init__(self, traced: Traced, make_plan: Callable[[bool], Plan] | None) -> None:
         self._traced, self._needs_gradients = traced, any(traced.differentiable)
         self._updated = [traced.fusion.inputs.index(x) for x in traced.fusion.updates]
-        self._spans = {i: Strided(x.shape, x.strides).span * x.dtype.itemsize for i, x in traced.tensors.items()}
+        self._spans = {position: _in_bytes(x).span for position, x in traced.tensors.items()}
+        self._interleave = functools.lru_cache(MAX_DISTANCES)(functools.partial(_interleave, traced.tensors))
         self._is_plain = not (traced.formulas or self._updated or self._needs_gradients)
         self._run: Callable[[list[Any]], Sequence[torch.Tensor]] = functools.partial(evaluate, traced.fusion)
         # Torch differentiates its own evaluation, unless that overwrites what it would need for the backward pass.
@@ -76,10 +82,22 @@ class Program:
         return floats
 
     def _check_updates(self, values: Sequence[Any]) -> None:
-        extents = {i: (values[i].data_ptr(), values[i].data_ptr() + span) for i, span in self._spans.items()}
+        starts, spans = {i: values[i].data_ptr() for i in self._spans}, self._spans
         for written in self._updated if self._traced.device.type != "meta" else ():
-            for other, (start, stop) in extents.items():
-                if other != written and max(start, extents[written][0]) < min(stop, extents[written][1]):
+            for other, start in starts.items():
+                distance = start - starts[written]
+                ranges_meet = other != written and -spans[other] < distance < spans[written]
+                if ranges_meet and not self._interleave(written, other, distance):
                     raise ArgumentError(
                         f"{self._name(written)} is updated in place, so it must not overlap {self._name(other)}"
                     )
+
+
+def _in_bytes(tensor: TensorKey, start: int = 0) -> Strided:
+    size = tensor.dtype.itemsize
+    return Strided((*tensor.shape, size), (*(stride * size for stride in tensor.strides), 1), start)
+
+
+def _interleave(tensors: Mapping[int, TensorKey], first: int, second: int, distance: int) -> bool:
+    """Whether two tensors that start `distance` bytes apart share no byte, though their address ranges meet."""
+    return are_disjoint(_in_bytes(tensors[first]), _in_bytes(tensors[second], distance))

@@ -8,7 +8,7 @@ from fuser.ir.arithmetic import Cast, Detach
 from fuser.ir.dtypes import HALF
 from fuser.ir.errors import TraceError
 from fuser.ir.node import Input, Strided, View
-from fuser.ir.views import Permute
+from fuser.ir.views import Permute, Slice
 
 Views: TypeAlias = tuple[Node, ...]
 """The way from a memory's whole value to one tensor: view and detach nodes, to be applied again after a write."""
@@ -31,7 +31,6 @@ class Memory:
         self.node, self.layout, self.argument = node, layout, argument
         self.tensors: list[Any] = []
         """The symbolic tensors that look at it."""
-        self.partly_written = False
         self.gradient_hidden = False
         """Whether a write was kept from autograd, which would go on differentiating the value that it replaced."""
 
@@ -43,28 +42,42 @@ class Memory:
         return layout
 
     def read(self, views: Views, user: str, differentiably: bool) -> Node:
-        node = self.node
-        for view in views:
-            node = view if view.inputs[0] is node else Node(view.op, node)
-        if self.partly_written:
-            raise TraceError(f"{user} uses {node} after a part of its memory was updated in place; use torch.where")
+        node = self._through(views)[-1]
         if self.gradient_hidden and differentiably:
             raise TraceError(f"{user} needs the gradient of {node}, which was updated in place out of autograd's sight")
         return node
 
-    def write(self, views: Views, value: Node) -> None:
-        """Replace the whole value, given as it looks through views that keep every element."""
-        for view in reversed(views):
+    def write(self, views: Views, value: Node, user: str) -> None:
+        """Replace what `views` show. The new whole is `value`, joined at each slice to the old values around it."""
+        for view, old in reversed(list(zip(views, self._through(views), strict=False))):
             if isinstance(view.op, Permute):
                 value = build.permute(value, _inverse(view.op.order))
+            elif view.numel == old.numel:
+                value = build.reshape(value, old.shape)
+            elif isinstance(view.op, Slice) and (view.op.indices.step == 1 or len(view.op.indices) < 2):
+                value = _spliced(old, view.op, value)
             else:
-                value = build.reshape(value, view.inputs[0].shape)
+                kind = "a slice with a step" if isinstance(view.op, Slice) else "an expanded view"
+                raise TraceError(f"{user} writes to {old} through {kind}; use torch.where or torch.stack instead")
         self.node = value
 
     def round(self) -> None:
         """A cast to a tensor's own dtype returns the tensor itself, which from then on is rounded."""
         if self.node.dtype in HALF and not isinstance(self.node.base.op, Input | Cast):
             self.node = build.cast(self.node, self.node.dtype)
+
+    def _through(self, views: Views) -> list[Node]:
+        """The whole value, and then what each view shows of it."""
+        nodes = [self.node]
+        for view in views:
+            nodes.append(view if view.inputs[0] is nodes[-1] else Node(view.op, nodes[-1]))
+        return nodes
+
+
+def _spliced(old: Node, part: Slice, value: Node) -> Node:
+    axis, start = part.axis, part.indices.start
+    before, after = (build.slice_axis(old, axis, x) for x in (slice(start), slice(start + len(part.indices), None)))
+    return build.concatenate([x for x in (before, value, after) if x.numel], axis)
 
 
 def _inverse(order: Sequence[int]) -> list[int]:

@@ -10,7 +10,6 @@ import torch
 
 from fuser.ir import Node
 from fuser.ir.errors import TraceError
-from fuser.ir.node import Strided
 from fuser.tracing.memory import Memory, Views, is_detached
 
 Formula: TypeAlias = Callable[[Sequence[Any]], float]
@@ -39,22 +38,17 @@ class Symbolic(torch.Tensor):
         memory = self.memory
         if requires_grad and is_detached(self.views):
             raise TraceError(f"{user} writes {value}, which needs a gradient, through a detached view")
-        if any(view.numel != view.inputs[0].numel for view in self.views):
-            if memory.argument:
-                raise TraceError(
-                    f"{user} writes to a part of {memory.argument}; pass that part as the argument instead"
-                )
-            # The part goes on as a tensor of its own, and the rest can no longer be read.
-            memory.partly_written = True
-            self.memory, self.views = Memory(value, Strided(value.shape, self.stride())), ()
-            self.memory.tensors.append(self)
-        else:
-            memory.write(self.views, value)
+        memory.write(self.views, value, user)
         if is_detached(self.views) or not torch.is_grad_enabled():
-            self.memory.gradient_hidden |= any(x.requires_grad for x in memory.tensors)
+            memory.gradient_hidden |= any(x.requires_grad for x in memory.tensors)
         elif requires_grad:
-            for tensor in self.memory.tensors:
+            for tensor in memory.tensors:
                 tensor.requires_grad = not is_detached(tensor.views)
+
+    def is_same_view(self, other: object) -> bool:
+        if type(other) is not Symbolic or other.memory is not self.memory:
+            return False
+        return [view.op for view in other.views] == [view.op for view in self.views]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

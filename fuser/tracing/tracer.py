@@ -81,6 +81,8 @@ class Tracer(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is torch.Tensor.__setitem__:
             part = self.__torch_function__(torch.Tensor.__getitem__, types, args[:2])
+            if part.is_same_view(args[2]):  # As at the end of `x[:n] += y`, which has written already.
+                return None
             return self.__torch_function__(torch.Tensor.copy_, types, (part, args[2]))
         name = getattr(func, "__name__", str(func))
         if func not in RULES:
