@@ -13,7 +13,7 @@ from fuser.ir.meetings import is_elementwise, last_axis, last_axis_owner, meetin
 from fuser.ir.node import Constant, Input, Node, Scalar, View
 from fuser.ir.pieces import read_through_assemblies, sink_concatenations
 from fuser.ir.quantization import Dequantize
-from fuser.ir.views import Permute, Slice
+from fuser.ir.views import Permute, Reshape, Slice
 
 
 def expand_dequantization(fusion: Fusion) -> Fusion:
@@ -35,13 +35,17 @@ def fold_empty_sums(fusion: Fusion) -> Fusion:
     return fusion.rebuilt(rule) if any(0 in node.shape for node in fusion.graph()) else fusion
 
 
-def merge_permutes(fusion: Fusion) -> Fusion:
-    """Two permutes in a row are one, which is often no permute at all, as in `x @ w.T`."""
+def merge_views(fusion: Fusion) -> Fusion:
+    """Two permutes or two reshapes in a row are one, which is often none at all, as in `x @ w.T`."""
 
     def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
-        if isinstance(node.op, Permute) and isinstance(first := inputs[0].op, Permute):
-            return build.permute(inputs[0].inputs[0], [first.order[axis] for axis in node.op.order])
-        return None
+        if not isinstance(node.op, Permute | Reshape) or type(first := inputs[0].op) is not type(node.op):
+            return None
+        (source,) = inputs[0].inputs
+        if isinstance(node.op, Permute) and isinstance(first, Permute):
+            order = [first.order[axis] for axis in node.op.order]
+            return source if order == sorted(order) else build.permute(source, order)
+        return source if source.shape == node.shape else Node(node.op, source)
 
     return fusion.rebuilt(rule)
 
@@ -152,7 +156,7 @@ def stage_reductions(fusion: Fusion) -> Fusion:
 PASSES = (
     expand_dequantization,
     fold_empty_sums,
-    merge_permutes,
+    merge_views,
     drop_identities,
     read_through_assemblies,
     share_common_nodes,

@@ -73,6 +73,10 @@ class Permute(View):
     def evaluate(self, node: Node, values: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
         return values[0].permute(self.order)
 
+    @property
+    def inverse(self) -> "Permute":
+        return Permute(tuple(map(self.order.index, range(len(self.order)))))
+
     def _reorder(self, items: Sequence[int]) -> tuple[int, ...]:
         return tuple(items[axis] for axis in self.order)
 

@@ -4,7 +4,7 @@ Every other node is recomputed where it is read.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -49,12 +49,19 @@ def views_between(operand: Node, reader: Node) -> tuple[View, ...]:
 
 
 class Placement:
-    """`given` has the layouts of the inputs, and of any results that must lie in a certain way."""
+    """`updates` are the values that are written to arguments, and `given` the layouts of inputs and outputs."""
 
     def __init__(
-        self, fusion: Fusion, given: Mapping[Node, Strided], takes_epilogue: Callable[[Node], bool], cuts: Cuts
+        self,
+        fusion: Fusion,
+        updates: Sequence[Node],
+        given: Mapping[Node, Strided],
+        takes_epilogue: Callable[[Node], bool],
+        cuts: Cuts,
     ) -> None:
-        self.nodes, self._graph, self._cuts = fusion.nodes(), fusion.graph(), cuts
+        needed = Fusion(fusion.name)
+        needed.inputs, needed.outputs = fusion.inputs, [*fusion.outputs, *updates]
+        self.nodes, self._graph, self._cuts = needed.nodes(), needed.graph(), cuts
         self.homes: dict[Node, Home] = {}
         self.stored: dict[Node, str] = {node: reason for (node, anchor), reason in cuts.items() if anchor is None}
         """Each computed node that goes to memory, and why."""
@@ -75,8 +82,8 @@ class Placement:
         for output in fusion.outputs:
             self._store(output, "a result")
         self._grow_kernels(takes_epilogue)
-        self._store_what_leaves(set(fusion.updates.values()))
-        self._limit_recomputation(fusion)
+        self._store_what_leaves(set(updates))
+        self._limit_recomputation(updates)
         self._lay_out()
 
     def in_memory(self, node: Node) -> bool:
@@ -226,8 +233,8 @@ class Placement:
             return f"read after a later {'matmul' if is_matmul else 'reduction'}"
         return f"{reader.op.label} does not read it element for element"
 
-    def _limit_recomputation(self, fusion: Fusion) -> None:
-        paths: dict[Node, set[tuple[View, ...]]] = defaultdict(set, {x: {()} for x in fusion.updates.values()})
+    def _limit_recomputation(self, updates: Sequence[Node]) -> None:
+        paths: dict[Node, set[tuple[View, ...]]] = defaultdict(set, {x: {()} for x in updates})
         for node in reversed(self.nodes):
             if len(paths[node]) > MAX_RECOMPUTATIONS and node.inputs and not isinstance(node.op, View):
                 self._store(node, "read through many different views")

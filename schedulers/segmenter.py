@@ -46,11 +46,11 @@ def split(
     """`arguments` has a buffer for each tensor input, and `layouts` the strides that outputs must have."""
     given = {**layouts, **{x: buffer.layout for x, buffer in arguments.items()}}
     cuts: dict[tuple[Node, Node | None], str] = {}
-    is_staged = False
+    updates, is_staged = Updates(fusion.updates, arguments), False
     while True:
-        attempt = _Attempt(fusion, arguments, Placement(fusion, given, schedulers.takes_epilogue, cuts), schedulers)
-        updates = Updates(fusion.updates, attempt.buffers)
-        stores, copies = updates.staged() if is_staged else (updates.direct, [])
+        placement = Placement(fusion, updates.values, given, schedulers.takes_epilogue, cuts)
+        attempt = _Attempt(fusion, arguments, placement, schedulers)
+        stores, copies = updates.staged(attempt.buffers) if is_staged else (updates.direct(attempt.buffers), [])
         answers = attempt.answers(stores)
         segments = [answer for answer in answers.values() if isinstance(answer, Segment)]
         for kernel, answer in answers.items():

@@ -9,8 +9,8 @@ from fuser.ir.assembly import Concatenate, Pad
 from fuser.ir.errors import ArgumentError
 from fuser.ir.layouts import are_disjoint, frame_of
 from fuser.ir.node import Strided
-from fuser.ir.views import Reshape
-from fuser.schedulers.extraction import Store, window_of
+from fuser.ir.views import Permute, Reshape
+from fuser.schedulers.extraction import Store, storage_of
 from fuser.schedulers.frames import own_frame
 from fuser.schedulers.segment import Buffer, Padding, Segment, Window, copy_segment
 
@@ -26,14 +26,17 @@ def stores_of(node: Node, reason: str, buffers: Mapping[Node, Buffer]) -> list[S
 class Updates:
     """The writes to a fusion's arguments. They go straight there if that is safe, and otherwise by way of copies."""
 
-    def __init__(self, updates: Mapping[Node, Node], buffers: Mapping[Node, Buffer]) -> None:
-        self._buffers = buffers
-        wholes = [Store(value, _whole(_writable(buffers[x])), "an update") for x, value in updates.items() if x.numel]
-        self._pieces = [x for whole in wholes for x in _pieces(whole, buffers) if x.value.numel and self._changes(x)]
+    def __init__(self, updates: Mapping[Node, Node], arguments: Mapping[Node, Buffer]) -> None:
+        wholes = [Store(value, _whole(_writable(arguments[x])), "an update") for x, value in updates.items() if x.numel]
+        pieces = (piece for whole in wholes for piece in _pieces(whole, arguments))
+        self._pieces = [piece for piece in pieces if piece.value.numel and not _puts_back(piece, arguments)]
 
     @property
-    def direct(self) -> list[Store]:
-        return [_unpadded(piece, self._buffers) for piece in self._pieces]
+    def values(self) -> list[Node]:
+        return [piece.value for piece in self._pieces]
+
+    def direct(self, buffers: Mapping[Node, Buffer]) -> list[Store]:
+        return [_unpadded(piece, buffers) for piece in self._pieces]
 
     def are_safe_in(self, segments: Sequence[Segment]) -> bool:
         """Whether every element is read before it is replaced, or by the thread that replaces it."""
@@ -51,23 +54,26 @@ class Updates:
             written += own
         return True
 
-    def staged(self) -> tuple[list[Store], list[Segment]]:
+    def staged(self, buffers: Mapping[Node, Buffer]) -> tuple[list[Store], list[Segment]]:
         """Writes to buffers of their own, and the copies that must follow all other kernels."""
         stores, copies = [], []
         for piece in self._pieces:
             order = None if isinstance(piece.value.op, Pad) else piece.window.layout.order
             aside = _whole(Buffer("temp", piece.value.dtype, Strided.dense(piece.value.shape, order)))
-            stores.append(_unpadded(replace(piece, window=aside), self._buffers))
+            stores.append(_unpadded(replace(piece, window=aside), buffers))
             reason = f"{piece.window.buffer.name}: updated last, because other elements' results need its old values"
             copies.append(copy_segment(aside, piece.window, reason))
         return stores, copies
 
-    def _changes(self, piece: Store) -> bool:
-        """A write to a part of an argument puts the other parts back where they were."""
-        if self._buffers.get(piece.value.base) is not piece.window.buffer:
-            return True
-        old = window_of(piece.value, self._buffers)
-        return (old.buffer, frame_of(old.layout)) != (piece.window.buffer, frame_of(piece.window.layout))
+
+def _puts_back(piece: Store, arguments: Mapping[Node, Buffer]) -> bool:
+    """Whether a piece is what its place holds already, as those around a write to a part of an argument are."""
+    if arguments.get(piece.value.base) is not piece.window.buffer:
+        return False
+    layout: Strided | None = piece.window.buffer.layout
+    for view in storage_of(piece.value, arguments)[1]:
+        layout = layout and view.apply(layout)
+    return layout is not None and frame_of(layout) == frame_of(piece.window.layout)
 
 
 def _whole(buffer: Buffer) -> Window:
@@ -79,14 +85,20 @@ def _is_elsewhere(store: Store, buffers: Mapping[Node, Buffer]) -> bool:
 
 
 def _pieces(store: Store, buffers: Mapping[Node, Buffer]) -> Iterator[Store]:
-    value, window = store.value, store.window
-    if not isinstance(value.op, Concatenate) or (store.provides and _is_elsewhere(store, buffers)):
+    """A concatenation's pieces go to their parts of its window. For an update, so do those of a rearranged one."""
+    value, window, op = store.value, store.window, store.value.op
+    parts: list[tuple[Node, Strided | None]] = []
+    if isinstance(op, Concatenate) and not _is_elsewhere(store, buffers):
+        parts = [
+            (x, place.apply(window.layout)) for x, place in zip(value.inputs, op.places(value.inputs), strict=True)
+        ]
+    elif isinstance(op, Permute | Reshape) and isinstance(value.base.op, Concatenate) and not store.provides:
+        (x,) = value.inputs
+        parts = [(x, (op.inverse if isinstance(op, Permute) else Reshape(x.shape)).apply(window.layout))]
+    if not parts or parts[0][1] is None:
         yield store
-        return
-    for piece, place in zip(value.inputs, value.op.places(value.inputs), strict=True):
-        yield from _pieces(
-            replace(store, value=piece, window=Window(window.buffer, place.apply(window.layout))), buffers
-        )
+    for x, layout in parts:
+        yield from _pieces(replace(store, value=x, window=Window(window.buffer, layout)), buffers) if layout else ()
 
 
 def _unpadded(store: Store, buffers: Mapping[Node, Buffer]) -> Store:

@@ -54,11 +54,7 @@ def test_each_pass_can_be_printed():
     twice = [ir.elementwise("exp", ir.permute(ir.permute(x, (1, 0)), (1, 0))) for _ in range(2)]
     fusion.add_output(ir.elementwise("add", *twice))
     texts = {name: str(after) for name, after in ir.run_passes(fusion)}
-    assert [texts[name].count("permute") for name in ("fold_empty_sums", "merge_permutes", "drop_identities")] == [
-        4,
-        2,
-        0,
-    ]
+    assert [texts[name].count("permute") for name in ("fold_empty_sums", "merge_views")] == [4, 0]
     assert [texts[name].count("exp") for name in ("drop_identities", "share_common_nodes")] == [2, 1]
 
 
