@@ -247,7 +247,7 @@ class NVFP4(Grouped):
         return Parts(
             Node(Pad(specs.codes.shapes[0]), _pack(codes, high_first=True)),
             Node(Pad(specs.scale.shapes[0], Tiling()), scale),
-            tensor_scale=overall,
+            tensor_scale=_row_major(overall),
         )
 
     def decode(self, parts: Parts[Node], shape: Shape) -> Node:
