@@ -4,33 +4,42 @@ from fuser import ir, schedulers
 from fuser.benchmarking.report import Benchmark, benchmark
 from fuser.benchmarking.sweeping import Sweep, sweep
 from fuser.ir.errors import ArgumentError, CompileError, FuserError, IRError, LaunchError, ScheduleError, TraceError
+from fuser.ir.quantization import FP8, MXFP4, NVFP4, Int8, UInt4
 from fuser.jitted import Jitted, jit
 from fuser.plan import Kernel, Plan
+from fuser.quantized import QuantizedTensor, quantize
 from fuser.runtime.devices import simulate
 from fuser.schedulers import MatmulSchedule, PointwiseSchedule, Target
 from fuser.tracing.ir_ops import broadcast, fused_multiply_sum
 
 __all__ = [
+    "FP8",
+    "MXFP4",
+    "NVFP4",
     "ArgumentError",
     "Benchmark",
     "CompileError",
     "FuserError",
     "IRError",
+    "Int8",
     "Jitted",
     "Kernel",
     "LaunchError",
     "MatmulSchedule",
     "Plan",
     "PointwiseSchedule",
+    "QuantizedTensor",
     "ScheduleError",
     "Sweep",
     "Target",
     "TraceError",
+    "UInt4",
     "benchmark",
     "broadcast",
     "fused_multiply_sum",
     "ir",
     "jit",
+    "quantize",
     "schedulers",
     "simulate",
     "sweep",

@@ -2,18 +2,20 @@
 
 import numbers
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from fuser.encoded import Encoded, Encoding
 from fuser.ir.errors import ArgumentError
 from fuser.schedulers.segment import ALIGNMENT
 
 Key: TypeAlias = tuple[Any, ...]
 """A hashable description of some values. Each item starts with a tag: `Tensor`, `float`, or the value's own type.
 
-A module's tag is its training flag, which traced code so often branches on.
+A module's tag is its training flag, which traced code so often branches on. An encoded tensor's is its encoding, and
+like a container it goes on with labels and the key of its parts.
 """
 
 
@@ -35,7 +37,10 @@ def describe(items: Iterable[Any], values: list[Any]) -> Key:
     """The key of `items`. Their tensors and floats, at any depth of lists, tuples and dicts, are added to `values`."""
     key: list[Any] = []
     for x in items:
-        if isinstance(x, torch.Tensor):
+        kind = type(x)
+        if kind is not torch.Tensor and isinstance(x, Encoded):
+            key.append((x.encoding, tuple(x.parts), describe(x.parts.values(), values)))
+        elif isinstance(x, torch.Tensor):
             values.append(x)
             key.append(
                 (
@@ -45,7 +50,7 @@ def describe(items: Iterable[Any], values: list[Any]) -> Key:
                     x.dtype,
                     x.device,
                     x.data_ptr() % ALIGNMENT,
-                    type(x),
+                    kind,
                     x.is_neg(),
                     x.requires_grad,
                 )
@@ -56,27 +61,34 @@ def describe(items: Iterable[Any], values: list[Any]) -> Key:
         elif isinstance(x, dict):
             key.append((dict, tuple(x), describe(x.values(), values)))
         elif isinstance(x, list | tuple):
-            key.append((type(x), range(len(x)), describe(x, values)))
+            key.append((kind, range(len(x)), describe(x, values)))
         else:
-            key.append((x.training if isinstance(x, torch.nn.Module) else type(x), x))
+            key.append((x.training if isinstance(x, torch.nn.Module) else kind, x))
     return tuple(key)
 
 
-def rebuild(item: Key, name: str, make: Callable[[str, TensorKey | None], Any]) -> Any:
-    """A value with the structure that `item` describes. `make` supplies each tensor, and each float (for None)."""
-    tag = item[0]
-    if tag is torch.Tensor or tag is float:
-        return make(name, TensorKey(*item) if tag is torch.Tensor else None)
-    if len(item) == 2:
-        return item[1]
-    labels, children = item[1:]
-    return assemble(
-        tag, labels, [rebuild(child, f"{name}[{label!r}]", make) for label, child in zip(labels, children, strict=True)]
-    )
+def run_time_values(item: Key, name: str) -> Iterator[tuple[str, TensorKey | None]]:
+    """The name and description of each tensor in `item`, and of each float (as None), in `describe`'s order."""
+    if item[0] is torch.Tensor or item[0] is float:
+        yield name, TensorKey(*item) if item[0] is torch.Tensor else None
+    elif len(item) == 3:
+        for label, child in zip(*item[1:], strict=True):
+            yield from run_time_values(
+                child, f"{name}.{label}" if isinstance(item[0], Encoding) else f"{name}[{label!r}]"
+            )
+
+
+def rebuild(item: Key, values: Iterator[Any]) -> Any:
+    """A value with the structure that `item` describes, whose tensors and floats are the next of `values`."""
+    if item[0] is torch.Tensor or item[0] is float:
+        return next(values)
+    return item[1] if len(item) == 2 else assemble(item[0], item[1], [rebuild(child, values) for child in item[2]])
 
 
 def assemble(kind: Any, labels: Iterable[Any], items: Sequence[Any]) -> Any:
-    """A list, tuple, named tuple or dict of `items`."""
+    """A list, tuple, named tuple, dict or encoded tensor of `items`."""
+    if isinstance(kind, Encoding):
+        return kind.wrap(dict(zip(labels, items, strict=True)))
     if issubclass(kind, dict):
         return (kind if kind is OrderedDict else dict)(zip(labels, items, strict=True))
     return kind(*items) if hasattr(kind, "_fields") else kind(items)

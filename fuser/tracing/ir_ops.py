@@ -7,6 +7,7 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from fuser.ir import Fusion, Node, build, evaluate
+from fuser.ir.quantization import Parts, QuantizedFormat, quantize
 from fuser.tracing.table import RULES, Rule
 
 
@@ -20,6 +21,14 @@ def fused_multiply_sum(a: torch.Tensor, b: torch.Tensor, axes: Sequence[int]) ->
     return _apply(fused_multiply_sum, {"a": a, "b": b}, axes)
 
 
+def quantized_parts(x: torch.Tensor, format: QuantizedFormat, *options: Any) -> Parts[torch.Tensor]:
+    """The traced half of `fuser.quantize`, which only calls it inside a fusion."""
+    return handle_torch_function(quantized_parts, (x,), x, format, *options)
+
+
+quantized_parts.__name__ = "quantize"  # For error messages.
+
+RULES[quantized_parts] = Rule(quantize)
 RULES[broadcast] = Rule(build.broadcast)
 RULES[fused_multiply_sum] = Rule(build.fused_multiply_sum)
 

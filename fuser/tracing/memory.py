@@ -8,6 +8,7 @@ from fuser.ir.arithmetic import Cast, Detach
 from fuser.ir.dtypes import HALF
 from fuser.ir.errors import TraceError
 from fuser.ir.node import Input, Strided, View
+from fuser.ir.quantization import Dequantize
 from fuser.ir.views import Permute, Slice
 
 Views: TypeAlias = tuple[Node, ...]
@@ -63,7 +64,7 @@ class Memory:
 
     def round(self) -> None:
         """A cast to a tensor's own dtype returns the tensor itself, which from then on is rounded."""
-        if self.node.dtype in HALF and not isinstance(self.node.base.op, Input | Cast):
+        if self.node.dtype in HALF and not isinstance(self.node.base.op, Input | Cast | Dequantize):
             self.node = build.cast(self.node, self.node.dtype)
 
     def _through(self, views: Views) -> list[Node]:

@@ -136,7 +136,8 @@ for _name in ("max", "min"):
 
 @lowers("aminmax")
 def aminmax(input: Node, *, dim: int | None = None, keepdim: bool = False) -> Any:
-    return torch.return_types.aminmax([_extreme(name, input, dim, keepdim) for name in ("amin", "amax")])
+    extremes: Any = [_extreme(name, input, dim, keepdim) for name in ("amin", "amax")]
+    return torch.return_types.aminmax(extremes)
 
 
 def _truth(name: str, input: Node, dim: Dims = None, keepdim: bool = False) -> Node:
@@ -179,8 +180,8 @@ def _dispersion(
     *,
     correction: float | None = None,
 ) -> Node | tuple[Node, Node]:
-    if isinstance(dim, bool):
-        dim, unbiased = None, dim
+    if isinstance(dim, bool):  # As in `x.var(False)`.
+        return _dispersion(name, input, unbiased=dim)
     axes = Axes.of(name, input, dim)
     x, dtype = axes.floats()
     squares, centre = _moments(axes, x)

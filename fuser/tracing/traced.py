@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from fuser.arguments import Key, TensorKey, assemble, common_device, rebuild
+from fuser.arguments import Key, TensorKey, assemble, common_device, rebuild, run_time_values
+from fuser.encoded import Encoded
 from fuser.ir import Fusion
 from fuser.ir.errors import ArgumentError, TraceError
 from fuser.ir.node import Scalar, Strided
@@ -48,9 +49,8 @@ def argument_names(source: Callable[..., Any] | Fusion, count: int, keywords: Se
 
 def trace(source: Callable[..., Any] | Fusion, key: Key, keywords: Sequence[str]) -> Traced:
     names = argument_names(source, len(key), keywords)
-    found: dict[str, TensorKey | None] = {}
-    for name, item in zip(names, key, strict=True):
-        rebuild(item, name, found.__setitem__)
+    described = [pair for item, name in zip(key, names, strict=True) for pair in run_time_values(item, name)]
+    found = dict(described)
     title = source.name if isinstance(source, Fusion) else getattr(source, "__name__", type(source).__name__)
     device = common_device({name: tensor for name, tensor in found.items() if tensor})
     if device is None:
@@ -76,7 +76,8 @@ def trace(source: Callable[..., Any] | Fusion, key: Key, keywords: Sequence[str]
             name, Strided(tuple(tensor.shape), tensor.strides), tensor.dtype, tensor.requires_grad
         )
 
-    values = [rebuild(item, name, stand_in) for name, item in zip(names, key, strict=True)]
+    stand_ins = (stand_in(name, tensor) for name, tensor in described)
+    values = [rebuild(item, stand_ins) for item in key]
     positional = len(values) - len(keywords)
     result = tracer.run(source, values[:positional], dict(zip(keywords, values[positional:], strict=True)))
     outputs: dict[Memory, int] = {}
@@ -111,6 +112,9 @@ def _packer(result: Any, tracer: Tracer, outputs: dict[Memory, int]) -> Packer:
     if isinstance(result, SymbolicFloat):
         formula = result.formula
         return lambda _, values: formula(values)
+    if isinstance(result, Encoded):
+        encoding, parts = result.encoding, {name: _packer(x, tracer, outputs) for name, x in result.parts.items()}
+        return lambda outputs, values: encoding.wrap({name: pack(outputs, values) for name, pack in parts.items()})
     if isinstance(result, torch.Tensor):
         # An argument is returned as itself, so whatever autograd knows of it still holds.
         with torch.set_grad_enabled(not (isinstance(result, Symbolic) and result.memory.argument)):

@@ -7,14 +7,17 @@ from typing import Any
 import numpy
 import torch
 from torch.overrides import TorchFunctionMode, resolve_name
+from torch.utils._pytree import tree_map_only
 
 from fuser.arguments import assemble
+from fuser.encoded import Encoded
 from fuser.ir import Fusion, Node, build
 from fuser.ir.arithmetic import Cast, Detach
 from fuser.ir.dtypes import HALF
 from fuser.ir.errors import IRError, TraceError
 from fuser.ir.layouts import eager_layout
 from fuser.ir.node import Strided
+from fuser.ir.quantization import Dequantize
 from fuser.schedulers.segment import unique_name
 from fuser.tracing import assembly_ops, ir_ops, matmul_ops, norm_ops  # noqa: F401  (They fill the table.)
 from fuser.tracing.memory import Memory, views_from
@@ -40,6 +43,7 @@ class Tracer(TorchFunctionMode):
         """How to compute the scalar inputs that follow the call's own values."""
         self._device, self._autocast_device = device, autocast_device
         self._layouts: dict[Node, Strided] = {}
+        self._decodings: dict[tuple[object, ...], Symbolic] = {}
 
     def tensor_argument(self, name: str, layout: Strided, dtype: torch.dtype, requires_grad: bool) -> Symbolic:
         node = self.fusion.add_input(name, layout.shape, dtype)
@@ -79,12 +83,13 @@ class Tracer(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if func in _ANSWERED_BY_TORCH:
             return func(*args, **kwargs)
+        name = getattr(func, "__name__", str(func))
+        args, kwargs = tree_map_only(Encoded, lambda x: self._decoded(x, name), (args, kwargs))
         if func is torch.Tensor.__setitem__:
             part = self.__torch_function__(torch.Tensor.__getitem__, types, args[:2])
             if part.is_same_view(args[2]):  # As at the end of `x[:n] += y`, which has written already.
                 return None
             return self.__torch_function__(torch.Tensor.copy_, types, (part, args[2]))
-        name = getattr(func, "__name__", str(func))
         if func not in RULES:
             return self._without_rule(func, name, args, kwargs)
         if func is torch.Tensor.contiguous and args[0].is_contiguous(**kwargs):
@@ -95,12 +100,23 @@ class Tracer(TorchFunctionMode):
         sources: dict[Node, Symbolic] = {}
         result = self._build(rule, name, args, kwargs, sources)
 
-        def deliver(node: Node, place: Symbolic | None) -> Symbolic:
+        def deliver(node: Node | None, place: Symbolic | None) -> Symbolic | None:
+            if node is None:
+                return None
             return self._wrap(node, sources) if place is None else self._overwrite(place, node, name, sources)
 
         if isinstance(result, tuple):
             return assemble(type(result), (), list(map(deliver, result, destination or [None] * len(result))))
         return deliver(result, destination)
+
+    def _decoded(self, tensor: Encoded, user: str) -> Symbolic:
+        """What ops see of an encoded tensor. They all share one node, until its parts are overwritten."""
+        parts = {name: self.node_of(part, user) for name, part in tensor.parts.items()}
+        key = tensor.encoding, *parts.values()
+        if key not in self._decodings:
+            node, views = views_from(tensor.encoding.decode(parts), ())
+            self._decodings[key] = Symbolic.of(Memory(node, Strided.dense(node.shape)), views, self._device, False)
+        return self._decodings[key]
 
     def _build(
         self, rule: Rule, name: str, args: Sequence[Any], kwargs: dict[str, Any], sources: dict[Node, Symbolic]
@@ -148,9 +164,9 @@ class Tracer(TorchFunctionMode):
             sources[node].memory.round()
         if node in sources:
             return sources[node]
-        requires_grad = self._requires_grad(node, sources)
-        if not torch.is_grad_enabled() and any(x.requires_grad for x in sources.values()):
-            node = build.detach(node)
+        requires_grad = self._has_gradient(node, sources)
+        if requires_grad and not torch.is_grad_enabled():
+            node, requires_grad = build.detach(node), False
         source, views = views_from(node, sources)
         if source in sources and sources[source].memory.layout_of((*sources[source].views, *views)):
             return Symbolic.of(sources[source].memory, (*sources[source].views, *views), self._device, requires_grad)
@@ -159,11 +175,12 @@ class Tracer(TorchFunctionMode):
             return Symbolic.of(Memory(copy, Strided.dense(copy.shape)), views, self._device, requires_grad)
         return Symbolic.of(Memory(node, self._layout_of(node)), (), self._device, requires_grad)
 
-    def _requires_grad(self, node: Node, sources: dict[Node, Symbolic]) -> bool:
+    def _has_gradient(self, node: Node, sources: dict[Node, Symbolic]) -> bool:
+        """Whether a gradient could flow from `node` to a source that requires one."""
         if node in sources:
-            return sources[node].requires_grad and torch.is_grad_enabled()
+            return sources[node].requires_grad
         flows = node.dtype.is_floating_point and not isinstance(node.op, Detach)
-        return flows and any(self._requires_grad(x, sources) for x in node.inputs)
+        return flows and any(self._has_gradient(x, sources) for x in node.inputs)
 
     def _layout_of(self, node: Node) -> Strided:
         if node not in self._layouts:
@@ -172,11 +189,13 @@ class Tracer(TorchFunctionMode):
 
     def _overwrite(self, destination: Symbolic, value: Node, name: str, sources: dict[Node, Symbolic]) -> Symbolic:
         old, memory = self.node_of(destination, name), destination.memory
+        if isinstance(op := memory.node.op, Dequantize):
+            raise TraceError(f"{name} cannot update a tensor in {op.format} in place; use fuser.quantize(..., out=)")
         if value.shape != old.shape or not torch.can_cast(value.dtype, old.dtype):
             raise IRError(f"{name} cannot write {value} into {old}: the shapes must be equal and the dtype must fit")
         if value is old:
             return destination
-        requires_grad = self._requires_grad(value, sources)
+        requires_grad = torch.is_grad_enabled() and self._has_gradient(value, sources)
         if memory.argument and torch.is_grad_enabled() and (requires_grad or destination.requires_grad):
             raise TraceError(
                 f"{name} updates {memory.argument} in place, which cannot be differentiated; use torch.no_grad()"
