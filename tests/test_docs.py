@@ -10,7 +10,9 @@ import torch
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/ir.md", "docs/scheduling.md", "docs/testing.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("guide", "ir", "quantization", "scheduling", "testing"))]
+)
 def test_examples(page, tmp_path, monkeypatch):
     """A page's blocks run in order, those marked `gpu` only where there is one, and then any tests that they define."""
     monkeypatch.chdir(tmp_path)
