@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fuser.ir import build
 from fuser.ir.arithmetic import Cast, Copy, Detach, MultiplySum, common_shape
-from fuser.ir.assembly import Crop, Tiling
+from fuser.ir.assembly import Assembly, Crop, Tiling
 from fuser.ir.blocks import WHOLE, Reduce, Spread, identity
 from fuser.ir.dtypes import HALF
 from fuser.ir.fusion import Fusion
@@ -73,8 +73,10 @@ def drop_identities(fusion: Fusion) -> Fusion:
         return isinstance(node.op, Detach)
 
     def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
-        # A result keeps the op that gives it memory of its own.
-        kept = node in results or not inputs or isinstance(inputs[0].op, Scalar)
+        # A result keeps the op that gives it memory of its own, unless an assembly that nothing else reads does.
+        is_assembled = inputs and isinstance(inputs[0].op, Assembly) and node.inputs[0] not in results
+        has_own = node not in results or (is_assembled and len(graph[node.inputs[0]]) == 1)
+        kept = not has_own or not inputs or isinstance(inputs[0].op, Scalar)
         return inputs[0] if not kept and is_identity(node, inputs[0]) else None
 
     results = {x.base for x in fusion.outputs}
