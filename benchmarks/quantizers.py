@@ -138,7 +138,7 @@ def _compile(index: int) -> None:
 def _plain(values: Any) -> list[Tensor]:
     """The tensors in memory: a quantized one's are its parts."""
     leaves = tree_leaves(values)
-    return [y for x in leaves for y in (x.parts.present().values() if isinstance(x, fuser.QuantizedTensor) else [x])]
+    return [y for x in leaves for y in (x.parts.values() if isinstance(x, fuser.QuantizedTensor) else [x])]
 
 
 def _measure(case: Case) -> Row:

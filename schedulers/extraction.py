@@ -74,8 +74,17 @@ class Extraction:
         """The node behind each of the segment's folds, once it has been built."""
 
     @property
+    def is_scalar(self) -> bool:
+        return not self.anchor and self.size == 1
+
+    @property
+    def takes_more(self) -> bool:
+        """Whether it is a generated kernel, and not a matmul that is left to torch."""
+        return not self.matmul or self.matmul in self._placement.homes
+
+    @property
     def size(self) -> int:
-        return max(self._placement.edges[self.anchor]) if self.anchor else self.stores[0].value.numel
+        return max(self._placement.edges[self.anchor]) if self.anchor else max(x.value.numel for x in self.stores)
 
     def loads(self) -> list[tuple[Node, bool]]:
         """Each node that the kernel reads from memory, and whether it does so at other indices than its own."""

@@ -90,7 +90,7 @@ class _Attempt:
             last = next(reversed(answers), None)
             if last and _is_worth_merging(last, kernel):
                 merged = self._kernel([*last.stores, *kernel.stores], last.anchor or kernel.anchor)
-                if isinstance(answer := self._ask(merged), Segment):
+                if isinstance(answer := self._ask(merged), Segment) and not _races_on_a_number(merged, answer):
                     del answers[last]
                     answers[merged] = answer
                     continue
@@ -122,11 +122,19 @@ class _Attempt:
         return [x for x in nx.lexicographical_topological_sort(graph, key=earliest) if isinstance(x, Extraction)]
 
 
+def _races_on_a_number(kernel: Extraction, segment: Segment) -> bool:
+    """Whether one thread would overwrite a number that all of them read."""
+    numbers = {store.window.buffer for store in kernel.stores if store.value.numel == 1 < kernel.size}
+    return any(window.buffer in numbers for window in segment.reads.values())
+
+
 def _is_worth_merging(first: Extraction, second: Extraction) -> bool:
-    """Pointwise work joins its like, or a reduction that walks the same tensors."""
+    """Pointwise work joins its like, or a reduction that walks the same tensors. A single number joins anything."""
+    loads, later_loads, written = set(first.loads()), set(second.loads()), {x.provides for x in first.stores}
+    if first.is_scalar != second.is_scalar:
+        return first.takes_more and second.takes_more and not any(node in written for node, _ in later_loads)
     if first.matmul or second.matmul or (first.anchor and second.anchor) or first.size != second.size:
         return False
-    loads, later_loads, written = set(first.loads()), set(second.loads()), {x.provides for x in first.stores}
     if len(loads | later_loads) + len(first.stores) >= MAX_MERGED_TENSORS:
         return False
     # The merged kernel recomputes what the second would have loaded.
@@ -135,5 +143,5 @@ def _is_worth_merging(first: Extraction, second: Extraction) -> bool:
         return False
     if first.anchor or second.anchor:
         return bool(shared) or any(not elsewhere and x.numel == first.size for x, elsewhere in loads & later_loads)
-    layouts = [frame_of(kernel.stores[0].window.layout) for kernel in (first, second)]
+    layouts = [frame_of(max(x.stores, key=lambda store: store.value.numel).window.layout) for x in (first, second)]
     return layouts[0].shape == layouts[1].shape and layouts[0].order == layouts[1].order

@@ -85,7 +85,7 @@ def assert_same_bits(results, expected):
 
     def bits(x):
         if isinstance(x, fuser.QuantizedTensor):
-            return x.format, x.shape, x.dtype, bits(tuple(x.parts))
+            return x.format, x.shape, x.dtype, bits(list(x.parts.values()))
         if not isinstance(x, torch.Tensor):
             return x and [bits(item) for item in x]
         x = x.masked_fill(x.isnan(), 7) if x.is_floating_point() and x.dtype.itemsize > 1 else x

@@ -162,7 +162,7 @@ def test_zero_and_tiny_scales_stay_finite(device, format):
     rows[1], rows[2], rows[3, ::2] = 0, 1e-36, 0
     for x in (rows, rows[1:3], rows[1:2]):
         q, values = check_bits(round_trip, x.to(device, torch.bfloat16), format)
-        assert all(part.float().isfinite().all() for part in (*q.parts.present().values(), values))
+        assert all(part.float().isfinite().all() for part in (*q.parts.values(), values))
         assert not values.cpu()[x == 0].any()
 
 
@@ -217,7 +217,7 @@ def test_quantizing_behind_a_norm_gives_the_bytes_of_the_stored_result(device, f
     args = randn(device, 1, 37, 1536), randn(device, 1, 37, 1536), randn(device, 1536)
     _, normed, q = fuser.jit(add_norm_quantize)(*args)
     assert_same_bits(q, in_torch(fuser.quantize, normed, format, **given_scale(format)))
-    assert len(fuser.jit(add_norm_quantize).plan(*args).kernels) == 1 + (format == FP8((128, 128)))
+    assert len(fuser.jit(add_norm_quantize).plan(*args).kernels) == 1
 
 
 def test_a_norms_kernel_starts_on_the_tensor_wide_scale(device):

@@ -244,6 +244,19 @@ def test_overlapping_parts_are_read_before_they_are_written(device):
     assert torch.equal(x, expected)
 
 
+def test_a_number_rides_along_unless_other_blocks_read_it(device):
+    def step(x, count, total):
+        total.fill_(3)
+        y = x * count
+        count += 1
+        return y
+
+    x, count, total = small_integers(device, 64, 1024), *(torch.full((), 2.0, device=device) for _ in range(2))
+    assert kernels_of(step, x, count, total) == ["pointwise"] * 2
+    assert torch.equal(fuser.jit(step)(x, count, total), x * 2)
+    assert (count.item(), total.item()) == (3, 3)
+
+
 @needs_gpu
 def test_a_sum_of_more_than_2_to_the_32_elements(device):
     x = torch.ones(2**32 + 16, dtype=torch.int8, device=device)
