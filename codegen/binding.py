@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from fuser.codegen.boundary import Geometry, TensorMap
-from fuser.codegen.formats import F64, FORMATS, I64, OPERAND_FORMATS, PRED, TF32, U32, Format
+from fuser.codegen.formats import F64, FORMATS, I64, OPERAND_FORMATS, PRED, TF32, U32, U64, Format
 from fuser.ir import Node
 from fuser.ir.dtypes import compute_dtype
 from fuser.ir.node import Constant, Number, Strided
@@ -65,9 +65,11 @@ class Launch:
 def bind_tiles(scheduled: ScheduledTiles) -> Launch:
     segment, design = scheduled.segment, scheduled.design
     arguments = _addressed(segment.reads | segment.writes, (*design.program.reads, *design.program.writes))
-    arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts)
+    arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts) | {"wave": Fixed(U32, scheduled.wave)}
+    arguments["inverse"] = Fixed(U64, ceil_div(2**63, scheduled.tile_counts[-1]))
     blocks, threads = math.prod(scheduled.tile_counts) * design.cluster, math.prod(design.schedule.threads)
-    return Launch(Geometry((blocks, 1, 1), (threads, 1, 1), design.shared_bytes), arguments, design.cluster)
+    geometry = Geometry((blocks, 1, 1), (threads, 1, 1), design.shared_bytes)
+    return Launch(geometry, arguments, design.cluster, scheduled.blocks_per_sm if design.program.folds else None)
 
 
 def bind_matmul(scheduled: ScheduledMatmul) -> Launch:

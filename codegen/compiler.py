@@ -53,7 +53,10 @@ def compile_kernel(kernel: Callable[..., None], entry: Entry, target: Target) ->
     """Compile a function written in the vocabulary, whether generated or by hand."""
     bounds = (entry.threads, entry.blocks_per_sm) if entry.blocks_per_sm else (entry.threads,)
     ptx = compile_to_ptx(kernel, list(entry.parameters.values()), target, bounds)
-    return assemble(_finish_entry(ptx, f"fuser_{kernel.__name__}", entry), target.arch)
+    binary = assemble(ptx := _finish_entry(ptx, f"fuser_{kernel.__name__}", entry), target.arch)
+    if binary.spilled_bytes and entry.blocks_per_sm and "setmaxnreg" not in ptx:  # Fewer resident blocks cost less.
+        return assemble(re.sub(r"\.minnctapersm \d+", "", ptx), target.arch)
+    return binary
 
 
 def _finish_entry(ptx: str, name: str, entry: Entry) -> str:

@@ -72,6 +72,7 @@ FUNCTIONS = {
     **_codecs("round_to_int biased_exponent", torch.float32, torch.int32, instructions=2),
     **_codecs("power_of_two from_e2m1", torch.int32, torch.float32, instructions=4),
     **_codecs("to_e2m1", torch.float32, torch.int32, instructions=8),
+    **_codecs("scaled_to_e2m1", torch.float32, torch.float32, torch.int32, instructions=11),
     **_codecs("to_e2m1_stochastic", torch.float32, torch.int32, torch.int32, instructions=16),
     **_codecs("nibble as_nibble", torch.int32, torch.int32, torch.int32, instructions=1),
 }

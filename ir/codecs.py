@@ -30,6 +30,11 @@ def to_e2m1(x: torch.Tensor) -> torch.Tensor:
     return _signed(below + ((fraction > 0.5) | ((fraction == 0.5) & (below % 2 == 1))), x)
 
 
+def scaled_to_e2m1(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Of the fp32 quotient by a positive scale."""
+    return to_e2m1(x.abs() / scale) | _signed(torch.zeros_like(x), x)
+
+
 def to_e2m1_stochastic(x: torch.Tensor, random: torch.Tensor) -> torch.Tensor:
     """Round up if the low bits of `random` carry the fraction over. They are as many as the fraction has."""
     below, fraction = _between_codes(x)

@@ -160,6 +160,12 @@ class Grouped(QuantizedFormat):
     def block_of(self, shape: Shape) -> tuple[int, ...]:
         return _along_rows(shape, self.group)
 
+    def _unless(self, vanishes: Node, pairs: Node) -> Node:
+        """The packed codes, with zeros for each group that vanishes."""
+        kept = cast(elementwise("where", vanishes, 0, 255), torch.int32)
+        masks = spread(kept, _along_rows(pairs.shape, self.group // 2), pairs.shape)
+        return cast(elementwise("bitwise_and", pairs, masks), torch.uint8)
+
     def _codes(self, shape: Shape) -> Spec:
         return Spec([block_counts(shape, _along_rows(shape, 2))], [torch.uint8])
 
@@ -182,7 +188,7 @@ class UInt4(Grouped):
         zero = _clamp(elementwise("neg", elementwise("round_to_int", _over(low, step))), 0, 15)
         steps = elementwise("round_to_int", _over(x, spread(step, block, x.shape)))
         codes = _clamp(elementwise("add", steps, spread(zero, block, x.shape)), 0, 15)
-        return Parts(*map(_row_major, (_pack(codes), cast(step, dtype), cast(zero, dtype))))
+        return Parts(*map(_row_major, (cast(_pack(codes), torch.uint8), cast(step, dtype), cast(zero, dtype))))
 
     def decode(self, parts: Parts[Node], shape: Shape) -> Node:
         assert parts.zero
@@ -209,8 +215,10 @@ class MXFP4(Grouped):
         wanted = elementwise("sub", elementwise("biased_exponent", elementwise("fmax", _peak("fmax", x, block), 0)), 2)
         exponent = elementwise("maximum", wanted, 0)
         inverse = spread(elementwise("power_of_two", elementwise("sub", 254, exponent)), block, x.shape)
-        codes = _to_e2m1(elementwise("mul", x, inverse), random, elementwise("lt", wanted, 0), block)
-        return Parts(_row_major(_pack(codes)), _row_major(cast(exponent, torch.uint8)))
+        scaled = elementwise("mul", x, inverse)
+        codes = elementwise("to_e2m1_stochastic", scaled, random) if random else elementwise("to_e2m1", scaled)
+        pairs = self._unless(elementwise("lt", wanted, 0), _pack(codes))
+        return Parts(_row_major(pairs), _row_major(cast(exponent, torch.uint8)))
 
     def decode(self, parts: Parts[Node], shape: Shape) -> Node:
         scale = spread(elementwise("power_of_two", parts.scale), self.block_of(shape), shape)
@@ -241,9 +249,14 @@ class NVFP4(Grouped):
         ratio = _over(_over(_peak("maximum", x, block), 6.0), overall)
         scale = cast(elementwise("where", elementwise("eq", overall, 0), 0, ratio), torch.float8_e4m3fn)
         step = elementwise("mul", _float(scale), overall)
-        codes = _to_e2m1(_over(x, spread(step, block, x.shape)), random, elementwise("eq", step, 0), block)
+        steps = spread(step, block, x.shape)
+        if random:
+            codes = elementwise("to_e2m1_stochastic", _over(x, steps), random)
+        else:
+            codes = elementwise("scaled_to_e2m1", x, steps)
+        pairs = self._unless(elementwise("eq", step, 0), _pack(codes, high_first=True))
         return Parts(
-            Node(Pad(specs.codes.shapes[0]), _pack(codes, high_first=True)),
+            Node(Pad(specs.codes.shapes[0]), pairs),
             Node(Pad(specs.scale.shapes[0], Tiling()), scale),
             tensor_scale=_row_major(overall),
         )
@@ -389,20 +402,13 @@ def _clamp(x: Node, low: Operand, high: Operand) -> Node:
     return elementwise("minimum", elementwise("maximum", x, low), high)
 
 
-def _to_e2m1(x: Node, random: Node | None, vanishes: Node, block: tuple[int, ...]) -> Node:
-    """The codes of a block that `vanishes` are all 0."""
-    codes = elementwise("to_e2m1_stochastic", x, random) if random else elementwise("to_e2m1", x)
-    kept = cast(elementwise("where", vanishes, 0, 15), torch.int32)
-    return elementwise("bitwise_and", codes, spread(kept, block, x.shape))
-
-
 def _parity(length: int, high_first: bool) -> Node:
     return elementwise("add", build.iota(length), 1) if high_first else build.iota(length)
 
 
 def _pack(codes: Node, high_first: bool = False) -> Node:
     placed = elementwise("as_nibble", codes, _parity(codes.shape[-1], high_first))
-    return cast(Node(Reduce("add", _along_rows(codes.shape, 2)), placed), torch.uint8)
+    return Node(Reduce("add", _along_rows(codes.shape, 2)), placed)
 
 
 def _unpack(pairs: Node, shape: Shape, high_first: bool = False) -> Node:

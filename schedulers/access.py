@@ -81,6 +81,11 @@ class Access:
         return self.varies_by_row and self.varies_by_column
 
     @property
+    def is_streamed(self) -> bool:
+        """Whether neighbouring columns lie side by side in memory, so that whole cache lines are read."""
+        return self.column_stride == 1 and self.block[1] <= 2 and not self.is_counter
+
+    @property
     def is_dense(self) -> bool:
         """Whether every index has an element of its own."""
         return self.spans == (1, 1) and not self.is_tiled

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from fuser.ir import Fusion, Node
 from fuser.ir.arithmetic import MultiplySum
 from fuser.ir.assembly import Assembly, Concatenate
-from fuser.ir.blocks import WHOLE, Reduce, Spread
+from fuser.ir.blocks import WHOLE, Reduce, Spread, block_counts
 from fuser.ir.layouts import eager_layout, frame_of
 from fuser.ir.meetings import is_elementwise, last_axis_owner, meetings
 from fuser.ir.node import Input, Strided, View
@@ -176,8 +176,10 @@ class Placement:
         homes = [self.homes[x] for x in operands]
         home, is_sealed = homes[0], (homes[0].anchor, homes[0].anchor) in self._cuts
         if any(other.spread for other in homes):
-            if node.op == home.spread and not is_sealed:
-                self.homes[node] = replace(home, spread=None)
+            if isinstance(node.op, Spread) and home.spread and not is_sealed:
+                rest = tuple(whole // part for whole, part in zip(home.spread.block, node.op.block, strict=True))
+                if all(rest) and block_counts(home.spread.shape, rest) == node.shape:
+                    self.homes[node] = replace(home, spread=Spread(rest, home.spread.shape) if max(rest) > 1 else None)
             elif is_elementwise(node) and set(homes) == {home} and node.shape == operands[0].shape:
                 self.homes[node] = home
         elif isinstance(node.op, View) and not isinstance(node.op, Expand):

@@ -128,18 +128,23 @@ def _races_on_a_number(kernel: Extraction, segment: Segment) -> bool:
     return any(window.buffer in numbers for window in segment.reads.values())
 
 
+def _is_computed(node: Node) -> bool:
+    return not isinstance(node.op, View | Assembly)
+
+
 def _is_worth_merging(first: Extraction, second: Extraction) -> bool:
     """Pointwise work joins its like, or a reduction that walks the same tensors. A single number joins anything."""
     loads, later_loads, written = set(first.loads()), set(second.loads()), {x.provides for x in first.stores}
+    # The merged kernel recomputes what the second would have loaded.
+    shared = [(node, elsewhere) for node, elsewhere in later_loads if node in written]
     if first.is_scalar != second.is_scalar:
-        return first.takes_more and second.takes_more and not any(node in written for node, _ in later_loads)
+        is_recomputable = first.is_scalar and not (second.matmul and written & {x.base for x in second.matmul.inputs})
+        return first.takes_more and second.takes_more and all(is_recomputable and _is_computed(x) for x, _ in shared)
     if first.matmul or second.matmul or (first.anchor and second.anchor) or first.size != second.size:
         return False
     if len(loads | later_loads) + len(first.stores) >= MAX_MERGED_TENSORS:
         return False
-    # The merged kernel recomputes what the second would have loaded.
-    shared = [(node, elsewhere) for node, elsewhere in later_loads if node in written]
-    if any(elsewhere or first.anchor or isinstance(node.op, View | Assembly) for node, elsewhere in shared):
+    if any(elsewhere or first.anchor or not _is_computed(node) for node, elsewhere in shared):
         return False
     if first.anchor or second.anchor:
         return bool(shared) or any(not elsewhere and x.numel == first.size for x, elsewhere in loads & later_loads)

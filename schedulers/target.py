@@ -39,8 +39,13 @@ class Target:
         return self.capability >= (9, 0)
 
     @property
-    def has_clusters(self) -> bool:
-        return self.capability >= (9, 0)
+    def threads_per_sm(self) -> int:
+        return 2048 if self.capability in ((8, 0), (9, 0), (10, 0)) else 1536
+
+    @property
+    def largest_cluster(self) -> int:
+        """8 blocks are portable. Only a whole H100 or H200 is known to have a group of 16 SMs."""
+        return 1 if self.capability < (9, 0) else 16 if self.is_hopper and self.sms >= 132 else 8
 
     @property
     def converts_fp8(self) -> bool:

@@ -88,7 +88,8 @@ class Tensors:
         return self._k.let(f"{access.name}_tile", tile)
 
     def prefetch(self, access: Access, region: Region) -> None:
-        v.prefetch(FORMATS[access.dtype], self._matrices[access.name], region.layout, region.origin, self.extents)
+        matrix, layout = self._matrices[access.name], self.layout(access, region)
+        v.prefetch(FORMATS[access.dtype], matrix, layout, region.origin, self.extents)
 
     def store(self, access: Access, tile: Value, region: Region) -> None:
         rows, columns = self.extents

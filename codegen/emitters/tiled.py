@@ -1,7 +1,7 @@
 """The pointwise and reduction kernel: each block loads a tile of every input, computes, and stores."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from fuser.codegen import vocabulary as v
@@ -21,31 +21,26 @@ from fuser.schedulers.tiles import TileDesign
 def emit_tiled(k: Builder, p: Parameters, design: TileDesign, index: Format, overlap: bool) -> None:
     """`index` is the format of row and column numbers."""
     program, schedule = design.program, design.schedule
-    batch, tile = split_batch(k, p, program.batch_rank, v.block_index() // design.cluster)
-    corner = k.unpack(["down", "across"], v.divide(tile, p["tiles_across"]))
-    if design.axis is not None and design.cluster > 1:
-        corner[design.axis] = corner[design.axis] * design.cluster + v.block_index() % design.cluster
     own = k.unpack(["i", "j"], v.divide(v.thread_index(), schedule.threads[1]))
-    if index != U32:
-        corner, own = ([v.CONVERSIONS[index](x) for x in pair] for pair in (corner, own))
-    row, column = (
-        k.let(name, block * size + thread * step)
-        for name, block, size, thread, step in zip(
-            ("row", "column"), corner, schedule.tile, own, schedule.steps, strict=True
-        )
-    )
-    layout = k.constant("TILE", call(k.imported("strips"), schedule.threads, schedule.run, schedule.repeats))
-    kernel = _Kernel(
-        k, design, Tensors(k, p, program, batch), Region(layout, (row, column), schedule.run, schedule.repeats[0])
-    )
-
+    kernel = _Kernel(k, p, design, index, own, v.block_index())
+    prefetches = any(x.is_streamed for x in program.reads)
+    if overlap and prefetches:
+        k.comment("The first blocks may start under the previous kernel. Until that ends, they can only warm L2.")
+        with k.when(v.block_index() < p["wave"]):
+            kernel.prefetch()
     if overlap:
         v.overlap_launches()
+
+    def look_ahead() -> None:
+        if schedule.look_ahead and prefetches:
+            with k.when((successor := k.let("successor", v.block_index() + p["wave"])) < v.block_count()):
+                _Kernel(k, p, design, index, own, successor).prefetch()
+
     if design.axis is not None and design.streams:
         tiles = p[("tiles_down", "tiles_across")[design.axis]]
         kernel.stream(design.axis, (tiles if index == U32 else v.CONVERSIONS[index](tiles)) * design.spans[design.axis])
     else:
-        kernel.run("compute", program.body, program.writes, kernel.region, teams=kernel.teams)
+        kernel.run("compute", program.body, program.writes, kernel.region, kernel.teams, after_loads=look_ahead)
     clear_paddings(k, p, program, range(math.prod(schedule.threads)))
     if design.cluster > 1:
         k.comment("Other blocks may still be reading this one's shared memory.")
@@ -53,9 +48,30 @@ def emit_tiled(k: Builder, p: Parameters, design: TileDesign, index: Format, ove
 
 
 class _Kernel:
-    def __init__(self, k: Builder, design: TileDesign, tensors: Tensors, region: Region) -> None:
-        self._k, self._program, self._tensors, self.region = k, design.program, tensors, region
+    """One block's tile, as the thread at `own` sees it."""
+
+    def __init__(
+        self, k: Builder, p: Parameters, design: TileDesign, index: Format, own: Sequence[Value], block: Value
+    ) -> None:
+        program, schedule = design.program, design.schedule
+        batch, tile = split_batch(k, p, program.batch_rank, block // design.cluster)
+        corner = k.unpack(["down", "across"], v.divide_by_inverse(tile, p["tiles_across"], p["inverse"]))
+        if design.axis is not None and design.cluster > 1:
+            corner[design.axis] = corner[design.axis] * design.cluster + block % design.cluster
+        if index != U32:
+            corner, own = ([v.CONVERSIONS[index](x) for x in pair] for pair in (corner, own))
+        row, column = (
+            k.let(name, corner[axis] * schedule.tile[axis] + own[axis] * schedule.steps[axis])
+            for axis, name in enumerate(("row", "column"))
+        )
+        layout = k.constant("TILE", call(k.imported("strips"), schedule.threads, schedule.run, schedule.repeats))
+        self._k, self._program, self._tensors = k, program, Tensors(k, p, program, batch)
+        self.region = Region(layout, (row, column), schedule.run, schedule.repeats[0])
         self.teams = [k.constant("TEAM", team) for team in design.teams]
+
+    def prefetch(self) -> None:
+        for access in (x for x in self._program.reads if x.is_streamed):
+            self._tensors.prefetch(access, self.region)
 
     def run(
         self,
@@ -65,10 +81,12 @@ class _Kernel:
         region: Region,
         teams: Sequence[Value] = (),
         known: Mapping[str, Value] | None = None,
+        after_loads: Callable[[], None] = lambda: None,
     ) -> list[Value]:
         """Load what a body reads, evaluate it, and store its first results. Returns the others."""
         tensors, names, kept = self._tensors, {x.op.label for x in body.inputs}, body.outputs[len(writes) :]
         tiles = {x.name: tensors.load(x, region) for x in self._program.reads if x.name in names}
+        after_loads()
         function = Body(
             self._k, name, body, [*(x.dtype for x in writes), *(compute_dtype(x.dtype) for x in kept)], teams
         )

@@ -9,6 +9,7 @@ from fuser.codegen.vocabulary.codecs import (
     power_of_two,
     quotient,
     round_to_int,
+    scaled_to_e2m1,
     to_e2m1,
     to_e2m1_stochastic,
 )
@@ -80,6 +81,7 @@ from fuser.codegen.vocabulary.threads import (
     cluster_rendezvous,
     cluster_sync,
     divide,
+    divide_by_inverse,
     elect_one,
     give_turn,
     grow_registers,

@@ -1,6 +1,7 @@
 """Tiles in global memory: masked loads and stores, as wide as alignment allows."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -48,9 +49,8 @@ def store(tile: Tile, vector: int, matrix: Matrix, layout: Layout, origin: Pair,
 
     Where several threads hold the same element, the one whose origin starts its block writes it.
     """
-    layout, leads = _varying(layout, matrix), Tile.constant(PRED, True)
-    for offsets, size, start in zip((layout.rows, layout.columns), layout.block, origin, strict=True):
-        leads &= (start if offsets is None else start % size) == 0
+    layout = _varying(layout, matrix)
+    leads = _leads(layout, origin)
     bits = vector * tile.format.bits
     text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p st.global" + _width(bits) + " [{1}+{2}], {{{3}}}; }}"
     words, count = words_of(tile, layout, min(bits, 32)), max(1, bits // 32)
@@ -60,12 +60,13 @@ def store(tile: Tile, vector: int, matrix: Matrix, layout: Layout, origin: Pair,
 
 @primitive
 def prefetch(format: Format, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> None:
-    """Start bringing the lines that `load` will read into L2."""
+    """Start bringing the lines that `load` will read into L2. Many requests for one line would queue up."""
     layout = _varying(layout, matrix)
-    per_line = 128 // format.bytes
-    sparse = Layout(layout.rows, layout.columns and tuple(c for c in layout.columns if c % per_line == 0))
+    firsts = {column * format.bytes // 128: column for column in reversed(layout.columns or ())}
+    sparse = replace(layout, columns=layout.columns and tuple(sorted(firsts.values())))
     for inside, address, offset in accesses(format, 1, matrix, sparse, origin, extents):
-        ptx("{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p prefetch.global.L2 [{1}+{2}]; }}", inside, address, offset)
+        text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p prefetch.global.L2 [{1}+{2}]; }}"
+        ptx(text, where(_leads(layout, origin), inside, 0), address, offset)
 
 
 @primitive
@@ -171,6 +172,13 @@ def _varying(layout: Layout, matrix: Matrix) -> Layout:
     return in_blocks(
         layout, [WHOLE if _is(stride, 0) else size for stride, size in zip(matrix[1:], layout.block, strict=True)]
     )
+
+
+def _leads(layout: Layout, origin: Pair) -> Tile:
+    """Whether this is the first of the threads that hold the same elements."""
+    axes = zip((layout.rows, layout.columns), layout.block, origin, strict=True)
+    row, column = (start if offsets is None else start % size for offsets, size, start in axes)
+    return row | column == 0
 
 
 def _in_blocks(layout: Layout, origin: Pair) -> list[Tile]:

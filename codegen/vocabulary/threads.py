@@ -2,11 +2,12 @@
 
 from llvmlite import ir
 
-from fuser.codegen.formats import U32
+from fuser.codegen.formats import U32, U64
+from fuser.codegen.vocabulary.convert import convert
 from fuser.codegen.vocabulary.functions import minimum, where
 from fuser.codegen.vocabulary.layout import SCALAR
 from fuser.codegen.vocabulary.staging import primitive
-from fuser.codegen.vocabulary.tile import WORD, Operand, Tile, llvm, ptx
+from fuser.codegen.vocabulary.tile import WORD, Operand, Tile, instruction, llvm, ptx
 
 
 def _special(register: str) -> Tile:
@@ -79,6 +80,13 @@ def divide(a: Tile, b: Operand) -> tuple[Tile, Tile]:
 
 
 @primitive
+def divide_by_inverse(a: Tile, b: Tile, inverse: Tile) -> tuple[Tile, Tile]:
+    """As `divide` for numbers below 2^31, in a quarter of the instructions. `inverse` is 2^63 / b, rounded up."""
+    quotient = convert(U32, instruction("mul.hi.u64", convert(U64, a * 2), inverse))
+    return quotient, a - quotient * b
+
+
+@primitive
 def walk_bands(tile: Tile, down: Tile, across: Tile, band: Tile) -> tuple[Tile, Tile]:
     """The row and column of the n-th tile, going down each column of a band of rows before the next column."""
     index, within = divide(tile, band * across)
@@ -112,7 +120,8 @@ def block_sync() -> None:
 @primitive
 def cluster_sync() -> None:
     """Wait for the cluster's threads that have not exited, and see their writes to shared memory."""
-    ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;")
+    ptx("fence.release.sync_restrict::shared::cta.cluster;")  # The barrier's own release would flush global writes too.
+    cluster_rendezvous()
 
 
 @primitive

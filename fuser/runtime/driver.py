@@ -20,6 +20,7 @@ _DATA_TYPES = {
 _TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 # Promoting misses to 256 bytes gains nothing on aligned lines, and costs up to a fifth on those that straddle.
 _PROMOTION = driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+_PORTABLE_CLUSTER = 8
 _SWIZZLES = {
     0: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_NONE,
     32: driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
@@ -100,6 +101,10 @@ def _load(cubin: bytes, entry: str, shared_bytes: int, device: int) -> driver.CU
         function = _checked(driver.cuModuleGetFunction(_checked(driver.cuModuleLoadData(cubin)), entry.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(function, limit, shared_bytes))
+        cluster = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH
+        if _checked(driver.cuFuncGetAttribute(cluster, function)) > _PORTABLE_CLUSTER:
+            allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            _checked(driver.cuFuncSetAttribute(function, allowed, 1))
     return function
 
 

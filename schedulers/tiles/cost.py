@@ -9,7 +9,6 @@ import numpy as np
 from fuser.ir.blocks import WHOLE
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import ceil_div, overlap
-from fuser.schedulers.matmul.footprint import REGISTER_FILE
 from fuser.schedulers.target import Target
 from fuser.schedulers.teams import WARP
 from fuser.schedulers.tiles.options import Array, Options, Work
@@ -22,35 +21,42 @@ SECTOR, LINE = 32, 128
 class Rates:
     """Clocks, unless stated. `python -m benchmarks.calibrate` fits them together, so none stands alone."""
 
-    launch: float = 5500
-    second_launch: float = 3500
-    cluster_launch: float = 300
+    launch: float = 1870
+    second_launch: float = 1550
+    partial_byte: float = 0.00169
+    partial: float = 43.7  # For each doubling of the partial results that the second kernel combines.
+    cluster_launch: float = 301
 
     # Memory, as multiples of the time at peak bandwidth.
-    read: float = 1.12
-    write: float = 1.12
-    narrow: float = 16  # Bytes added to each stretch of a row that a block touches.
+    read: float = 0.824
+    write: float = 0.606
+    narrow: float = 12.2  # Bytes added to each stretch of a row that a block touches.
 
     # An SM's own work.
-    block: float = 40  # Starting a block.
-    thread: float = 50  # Instructions that each thread runs once.
-    instruction: float = 1.3  # A multiple of the arithmetic's nominal count.
-    access: float = 4  # Instructions for each load or store.
-    shuffle: float = 4
-    line: float = 1.5  # For each cache line of a warp's access.
-    load_sector: float = 0.6  # For each sector that it fetches, and that it stores.
-    store_sector: float = 1.0
+    block: float = 195  # Starting a block.
+    thread: float = 3.59  # Instructions that each thread runs once.
+    instruction: float = 0.122  # A multiple of the arithmetic's nominal count.
+    access: float = 2.84  # Instructions for each load or store.
+    shuffle: float = 1.54
+    line: float = 0.101  # For each cache line of a warp's access.
+    load_sector: float = 0.0118  # For each sector that it fetches, and that it stores.
+    store_sector: float = 0.762
+    look_ahead: float = 0.373  # What prefetching adds to those.
 
     # One block's waits.
-    start: float = 700
-    fetch: float = 1000
-    shuffle_wait: float = 30
-    exchange: float = 200
-    cluster_exchange: float = 1200
-    own_work: float = 0.5  # The share of a block's own work that its neighbours on the SM do not hide.
-    tail: float = 0.3  # The share of a block's life that the last ones run alone.
+    start: float = 32.7
+    fetch: float = 328
+    fetch_ahead: float = 83.2  # If L2 has been asked for the tile already.
+    shuffle_wait: float = 4.63
+    exchange: float = 31.1
+    cluster_exchange: float = 1000
+    own_work: float = 0.171  # The share of a block's own work that its neighbours on the SM do not hide.
+    own_memory: float = 0.0265  # Likewise for its share of the memory's time.
+    serial: float = 6.48  # For each instruction of a thread.
+    part_wave: float = 4.32  # How much the last wave's being only partly full counts, against 1 for whole waves.
+    tail: float = 0.149  # The share of a block's life that the last ones run alone.
 
-    sharpness: float = 4  # The exponent of the norm that combines overlapping costs.
+    sharpness: float = 1.12  # The exponent of the norm that combines overlapping costs.
 
 
 RATES = Rates()
@@ -68,6 +74,7 @@ def estimate(o: Options, work: Work, target: Target, rates: Rates = RATES) -> tu
         steps, counts[work.axis] = ceil_div(counts[work.axis], o.splits), np.minimum(o.splits, counts[work.axis])
     blocks, warps = work.shape[0] * counts[0] * counts[1] * o.cluster, ceil_div(o.threads, WARP)
     partials = math.prod(counts[axis] for axis in (0, 1) if work.spans_whole(axis))
+    results = work.shape[0] * math.prod(work.shape[1 + axis] for axis in (0, 1) if not work.spans_whole(axis))
 
     arithmetic = rates.instruction * sum(o.held(block) * count for block, count in work.instructions)
     memory, traffic = np.zeros((2, len(o)))
@@ -83,18 +90,26 @@ def estimate(o: Options, work: Work, target: Target, rates: Rates = RATES) -> tu
     shuffles, waits = _teamwork(o, work, rates)
 
     own = [warps / 4 * (rates.thread + steps * arithmetic + rates.shuffle * shuffles), warps * steps * traffic]
-    per_sm, most_threads = ceil_div(blocks, target.sms), 2048 if target.capability in ((8, 0), (9, 0)) else 1536
-    registers = np.ceil(o.registers(work) / 8) * 8 * warps * WARP
-    resident = np.minimum(np.minimum(32, most_threads // (warps * WARP)), np.maximum(1, REGISTER_FILE // registers))
-    life = rates.start + steps * rates.fetch + waits + rates.own_work * (own[0] + own[1])
+    per_sm, resident = ceil_div(blocks, target.sms), o.blocks_per_sm(work, target).clip(1)
+    waves, memory = np.ceil(per_sm / resident), memory / target.bandwidth * target.clock
+    fetch = np.where(o.look_ahead & (waves > 1), rates.fetch_ahead, rates.fetch)
+    # A block also waits for its own bytes, and cannot hide all of its own work behind other blocks'.
+    life = rates.start + steps * fetch + waits + rates.own_work * (own[0] + own[1]) + rates.own_memory * memory / per_sm
+    life += rates.serial * (steps * arithmetic + rates.shuffle * shuffles)
     costs = [
-        memory / target.bandwidth * target.clock,
-        per_sm * np.maximum(own[0], rates.block),
-        per_sm * own[1],
-        np.ceil(per_sm / resident) * life,
+        memory,
+        per_sm * own[0],
+        per_sm * own[1] * (1 + rates.look_ahead * o.look_ahead),
+        (waves + rates.part_wave * np.maximum(1, per_sm / resident)) / (1 + rates.part_wave) * life,
     ]
-    clocks = rates.launch + rates.cluster_launch * np.log2(o.cluster) + rates.second_launch * (partials > 1)
-    clocks += overlap(costs, rates.sharpness) + rates.tail * life / steps
+    partial_bytes = 4 * work.fold_words * len(work.folds) * partials * results
+    second = (rates.second_launch + rates.partial_byte * partial_bytes + rates.partial * np.log2(partials)) * (
+        partials > 1
+    )
+    clocks = rates.launch + rates.cluster_launch * np.log2(o.cluster) + second
+    clocks += (
+        overlap([overlap(costs, rates.sharpness), rates.block * blocks / target.sms], 8) + rates.tail * life / steps
+    )
     return clocks / target.clock * 1e6, np.argmax(costs, axis=0)
 
 

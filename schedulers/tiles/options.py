@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -14,7 +15,6 @@ from fuser.ir.blocks import WHOLE
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import Refusal, ceil_div
 from fuser.schedulers.matmul.footprint import REGISTER_FILE
-from fuser.schedulers.matmul.hopper import MAX_CLUSTER
 from fuser.schedulers.segment import ALIGNMENT
 from fuser.schedulers.target import Target
 from fuser.schedulers.teams import WARP
@@ -26,6 +26,7 @@ MAX_THREADS = 1024
 MAX_ELEMENTS = 128
 """The most elements that one thread may hold of each tensor."""
 SPARE_REGISTERS = 20
+REGISTER_ROOM = 1.1
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,15 @@ class Options:
     runs: Array
     cluster: Array
     splits: Array
+    look_ahead: Array
+
+    @classmethod
+    def of(cls, schedules: Sequence[TileSchedule]) -> Options:
+        rows = [
+            (*s.threads, s.run, *s.repeats, getattr(s, "cluster", 1), getattr(s, "splits", 1), s.look_ahead)
+            for s in schedules
+        ]
+        return cls(*np.array(rows, dtype=np.int64).T)
 
     def __len__(self) -> int:
         return len(self.run)
@@ -73,8 +83,10 @@ class Options:
         return Options(*(getattr(self, field.name)[kept] for field in fields(self)))
 
     def schedule(self, index: int, kind: type[TileSchedule]) -> TileSchedule:
-        down, across, run, rows, runs, *rest = (int(getattr(self, field.name)[index]) for field in fields(self))
-        return kind((down, across), run, (rows, runs), *(rest if kind is ReductionSchedule else ()))
+        down, across, run, rows, runs, *rest, ahead = (int(getattr(self, field.name)[index]) for field in fields(self))
+        return kind(
+            (down, across), run, (rows, runs), *(rest if kind is ReductionSchedule else ()), look_ahead=bool(ahead)
+        )
 
     @property
     def threads(self) -> Array:
@@ -101,6 +113,14 @@ class Options:
         totals = sum(self.held(block) for block in work.folds) * work.fold_words
         return SPARE_REGISTERS + totals + np.maximum(sum(n for _, n in loads), kept)
 
+    def blocks_per_sm(self, work: Work, target: Target, room: float = REGISTER_ROOM) -> Array:
+        """How many fit, if threads take `room` times the registers estimated. It is 0 if even one would spill."""
+        registers = np.ceil(room * self.registers(work) / 8) * 8
+        # Each of an SM's four schedulers has its own quarter of the registers.
+        warps = np.minimum(target.threads_per_sm // WARP, REGISTER_FILE // 4 // (WARP * registers) * 4)
+        blocks = np.minimum(warps // ceil_div(self.threads, WARP), 32 if target.threads_per_sm > 1536 else 16)
+        return (blocks * (registers <= 256)).astype(int)
+
 
 def legal_options(work: Work, target: Target, pins: TileSchedule) -> Options | Refusal:
     options = _listed(work, target, pins)
@@ -108,32 +128,26 @@ def legal_options(work: Work, target: Target, pins: TileSchedule) -> Options | R
         if not obeys(options).any():
             return Refusal(rule)
         options = options[obeys(options)]
-    for is_sensible in _preferences(work):
+    for is_sensible in _preferences(work, target):
         options = options[kept] if (kept := is_sensible(options)).any() else options
     return options
 
 
 def _listed(work: Work, target: Target, pins: TileSchedule) -> Options:
     batch, rows, columns = work.shape
-    widths = [1 << power for power in range(11)] + [n for n in range(96, 1024, 32) if work.is_held(1) and n & n - 1]
-    blocks = (
-        [pins.threads] if pins.threads else [(1 << i, n) for i in range(11) for n in widths if 32 <= n << i <= 1024]
-    )
-    repeats = (
-        [pins.repeats]
-        if pins.repeats
-        else [(1 << i, 1 << j) for i in range(1 if work.is_held(0) else 5) for j in range(1 if work.is_held(1) else 5)]
-    )
-    clusters = [1, 2, 4, 8] if work.axis is not None and target.has_clusters else [1]
-    lists = (
-        blocks,
-        [pins.run] if pins.run else _runs(work),
-        repeats,
-        _pinned(pins, "cluster") or clusters,
-        [0, 1, 2, 4, 8] if work.streams else [0],
-    )
+    widths = [n for n in range(1, MAX_THREADS + 1) if n.bit_count() == 1 or (work.is_held(1) and n % WARP == 0)]
+    counts_along = ([1] if work.is_held(axis) else [1, 2, 4, 8, 16] for axis in (0, 1))
+    usual: dict[str, Sequence[Any]] = {
+        "threads": [(1 << i, n) for i in range(11) for n in widths if WARP <= n << i <= MAX_THREADS],
+        "run": _runs(work),
+        "repeats": list(itertools.product(*counts_along)),
+        "cluster": [n for n in (1, 2, 4, 8, 16) if n <= _largest_cluster(work, target)],
+        "look_ahead": [False, True] if any(map(work.is_held, (0, 1))) else [False],
+    }
+    lists = [[pins.pinned()[name]] if name in pins.pinned() else values for name, values in usual.items()]
+    lists.append([0, 1, 2, 4, 8] if work.streams and "splits" not in pins.pinned() else [0])
     picks = np.indices([len(x) for x in lists]).reshape(len(lists), -1)
-    (down, across), run, (own_rows, runs), cluster, waves = (
+    (down, across), run, (own_rows, runs), cluster, ahead, per_sm = (
         np.array(x)[i].T for x, i in zip(lists, picks, strict=True)
     )
     shares = [cluster if axis == work.axis else 1 for axis in (0, 1)]
@@ -141,24 +155,17 @@ def _listed(work: Work, target: Target, pins: TileSchedule) -> Options:
         own_rows = ceil_div(rows, down * shares[0]) if work.is_held(0) else own_rows
         runs = ceil_div(columns, across * run * shares[1]) if work.is_held(1) else runs
 
-    # A split is worth trying if it gives each SM so many blocks.
+    # The splits worth trying are those that give each SM a few blocks.
     counts = ceil_div(rows, down * own_rows * shares[0]), ceil_div(columns, across * run * runs * shares[1])
     along = 1 if work.axis is None else counts[work.axis]
-    splits = np.minimum(along, waves * target.sms * along // (batch * counts[0] * counts[1] * cluster))
-    options = Options(
-        down,
-        across,
-        run,
-        own_rows,
-        runs,
-        cluster,
-        np.full_like(run, pinned[0]) if (pinned := _pinned(pins, "splits")) else np.maximum(splits, 1),
-    )
-    return options[(waves == 0) | ((splits > 1) & (cluster == 1) & (not pinned))]
+    splits = np.minimum(along, per_sm * target.sms * along // (batch * counts[0] * counts[1] * cluster))
+    splits = np.maximum(splits, pins.pinned().get("splits", 1))
+    options = Options(down, across, run, own_rows, runs, cluster, splits, ahead)
+    return options[(per_sm == 0) | ((splits > 1) & (cluster == 1))]
 
 
-def _pinned(pins: TileSchedule, field: str) -> list[int]:
-    return [value] if (value := getattr(pins, field, None)) else []
+def _largest_cluster(work: Work, target: Target) -> int:
+    return 1 if work.axis is None else target.largest_cluster
 
 
 def _runs(work: Work) -> list[int]:
@@ -190,7 +197,7 @@ def _rules(work: Work, target: Target, first: Options, pins: TileSchedule) -> It
             ),
             f"a reduction needs whole warps, a power of two down and that or whole warps across, not {pins.threads}",
         )
-    most = MAX_CLUSTER if target.has_clusters and work.axis is not None else 1
+    most = _largest_cluster(work, target)
     yield lambda o: o.cluster <= most, f"a cluster of this kernel has at most {most} blocks, not {first.cluster[0]}"
     yield (
         lambda o: (o.splits == 1) | (work.streams and work.axis is not None),
@@ -215,7 +222,7 @@ def _rules(work: Work, target: Target, first: Options, pins: TileSchedule) -> It
         else too_large,
     )
     if work.folds and not pins.pinned():
-        yield lambda o: o.registers(work) <= np.minimum(255, REGISTER_FILE // o.threads), too_large
+        yield lambda o: o.blocks_per_sm(work, target, room=1) > 0, too_large
     yield (
         lambda o: (
             8 * work.fold_words * o.threads * sum(o.held(x) for x in work.folds if _may_span_warps(x))
@@ -240,10 +247,10 @@ def _line_up(o: Options, block: Sequence[int], must_cover: bool) -> Array:
     return fits
 
 
-def _preferences(work: Work) -> Iterator[Any]:
+def _preferences(work: Work, target: Target) -> Iterator[Any]:
     """What keeps the list short, wherever it leaves something on it."""
     _, rows, columns = work.shape
-    yield lambda o: o.registers(work) <= np.minimum(168, REGISTER_FILE // o.threads)
+    yield lambda o: (o.blocks_per_sm(work, target, room=1.25) > 0) & (o.registers(work) <= 168)
     yield lambda o: o.held((1, 1)) <= (MAX_ELEMENTS if work.folds and not work.streams else 64)
     yield (
         lambda o: (

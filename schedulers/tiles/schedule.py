@@ -1,6 +1,6 @@
 """The decisions that make up the schedule of a pointwise or a reduction kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fuser.schedulers.choice import AUTO, Schedule, sizes
 
@@ -15,6 +15,8 @@ class TileSchedule(Schedule):
     """How many neighbouring columns a thread takes at once."""
     repeats: tuple[int, int] = sizes(2)
     """How many rows, and how many runs in each, a thread takes."""
+    look_ahead: bool = field(default=AUTO, kw_only=True)
+    """Whether a block has L2 fetch the tile of the one that will take its place, so that memory never waits for it."""
 
     @property
     def tile(self) -> tuple[int, int]:

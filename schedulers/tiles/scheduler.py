@@ -52,7 +52,7 @@ class TileDesign:
     def _shared_memory(self) -> tuple[list[Team], int]:
         """Each reduction has its own part, in which every thread posts its results once for each exchange."""
         schedule, teams, used = self.schedule, [], 0
-        own = Options(*np.array([[*schedule.threads, schedule.run, *schedule.repeats, 1, 1]]).T)
+        own = Options.of([schedule])
         for node, block in zip(fold_nodes(self.program.body), self.program.folds, strict=True):
             team = Team.of(block, schedule.threads, schedule.steps, self.program.multiples)
             cluster = self.cluster if self.axis is not None and block[self.axis] == WHOLE else 1
@@ -74,7 +74,7 @@ class ScheduledTiles:
 
     def __init__(self, segment: Segment, target: Target, pins: TileSchedule) -> None:
         problem = analyse(segment)
-        ranking = problem if isinstance(problem, Refusal) else _ranked(work_of(problem), target, pins)
+        ranking = problem if isinstance(problem, Refusal) else _ranked(work := work_of(problem), target, pins)
         if isinstance(ranking, Refusal):
             raise ScheduleError(f"{pins} is not possible on {target.name}: {ranking.reason}")
         assert isinstance(problem, Problem)
@@ -85,6 +85,9 @@ class ScheduledTiles:
         fixed = replace(schedule, splits=1) if isinstance(schedule, ReductionSchedule) else schedule
         design = TileDesign(problem.program, fixed, axis, problem.streams and axis is not None)
 
+        self.blocks_per_sm = max(1, int(Options.of([schedule]).blocks_per_sm(work, target)[0]))
+        self.wave = max(1, self.blocks_per_sm * target.sms // design.cluster) * design.cluster
+        """How many blocks run at once."""
         self.segment, self.remainder = problem.segment, None
         counts = [*self.segment.shape[:-2], *map(ceil_div, self.segment.shape[-2:], design.spans)]
         if design.streams:

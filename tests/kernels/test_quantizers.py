@@ -102,6 +102,10 @@ def test_a_shared_divisor_gives_ieee_quotients(device):
     scale[:3, 0] = torch.tensor([0, math.inf, 2 - 2.0**-23])
     x = (torch.randn(256, 1024) * 8 * scale.nan_to_num(posinf=1).clamp(min=1e-45)).to(device)
     x[:, :4] = torch.tensor([0.0, -0.0, math.inf, -math.inf])
+    ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]) * scale.nan_to_num(posinf=1)
+    x[:, 4:25] = torch.cat([ties, ties.nextafter(2 * ties), ties.nextafter(0 * ties)], 1)
+    expected = FUNCTIONS["scaled_to_e2m1"].reference(x.cpu(), scale)
+    assert_same_bits(codec("scaled_to_e2m1", x, scale.to(device))[1:], expected[1:])
     assert_same_bits(codec("quotient", x, scale.to(device)), x.cpu() / scale)
 
 

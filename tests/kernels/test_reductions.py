@@ -75,7 +75,7 @@ def test_a_norm_of_any_width_is_one_kernel(device, name, rows, width):
 
 
 def test_a_row_too_wide_for_registers_is_cut_with_the_reason(device):
-    x = randn(device, 1, 600_000, dtype=torch.float32)
+    x = randn(device, 1, 1_100_000, dtype=torch.float32)
     check(NORMS["softmax"], x, x, atol=0, rtol=1e-5)
     assert "do not fit in registers" in str(fuser.jit(NORMS["softmax"]).plan(x, x))
 
@@ -132,7 +132,7 @@ def test_pinned_schedules_are_exact(device, axis, schedule):
         (ReductionSchedule(threads=(1, 48)), "whole warps"),
         (ReductionSchedule((1, 32), 8, (1, 1), 1), "cover all 4096 columns"),
         (ReductionSchedule(splits=2), "only plain sums"),
-        (ReductionSchedule(cluster=16), "at most 8 blocks"),
+        (ReductionSchedule(cluster=32), "at most 16 blocks"),
     ],
 )
 def test_impossible_schedules(schedule, message):

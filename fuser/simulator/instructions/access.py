@@ -125,7 +125,7 @@ def _atomic_float_sum(kind: str, space: str) -> Callable[[Array, Array], Array]:
 
 @instruction("fence", "membar")
 def fence(d: Decoder) -> Operation:
-    d.ignore("sc", "gl", "mbarrier_init", *ORDERINGS)
+    d.ignore("sc", "gl", "mbarrier_init", "sync_restrict::shared::cta", *ORDERINGS)
     return Operation(do_nothing)
 
 
