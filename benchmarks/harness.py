@@ -124,7 +124,7 @@ def _capturing_stream() -> torch.cuda.Stream:
 def compiled_peers(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     """torch.compile on static shapes: as it comes, and with all of its tuning of pointwise and reduction kernels."""
     torch._dynamo.config.recompile_limit = 256
-    tuning = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
+    tuning: dict[str, Any] = {"max_autotune_pointwise": True, "coordinate_descent_tuning": True}
     return {
         "default": torch.compile(function, dynamic=False),
         "tuned": torch.compile(function, dynamic=False, options=tuning),

@@ -131,8 +131,13 @@ def quantize() -> Report:
 def _compile(index: int) -> None:
     case = _cases()[index]
     with torch.no_grad():
-        for contender in (fuser.jit(case.function), *(compiled_peers(peer)["default"] for peer in case.peers)):
+        for contender in _contenders(case).values():
             contender(*case.arguments())
+
+
+def _contenders(case: Case) -> dict[str, Callable[..., Any]]:
+    peers = {f"{mode} {i}": peer for i, x in enumerate(case.peers) for mode, peer in compiled_peers(x).items()}
+    return {"fuser": fuser.jit(case.function), **peers}
 
 
 def _plain(values: Any) -> list[Tensor]:
@@ -151,10 +156,9 @@ def _measure(case: Case) -> Row:
 
     moved = sum(x.nbytes for x in (*_plain(args), *results))
     sets, source = copies(args, moved), torch.randn(SHAPE, dtype=torch.bfloat16, device="cuda")
-    peers = {(mode, i): peer for i, x in enumerate(case.peers) for mode, peer in compiled_peers(x).items()}
-    contenders: dict[Any, Any] = {name: (run, sets) for name, run in {"fuser": jitted, **peers}.items()}
+    contenders = {name: (run, sets) for name, run in _contenders(case).items()}
     times = replayed(contenders | {"copy": (torch.clone, copies([source], 2 * source.nbytes))})
-    rate, peer = moved / times["fuser"], min((times[name] for name in peers), default=None)
+    rate, peer = moved / times["fuser"], min((times[name] for name in contenders if name != "fuser"), default=None)
     return {
         "work": case.label,
         "kernels": len(jitted.plan(*args).kernels),

@@ -95,7 +95,7 @@ def rows() -> Report:
 
 def _compile(case: Case) -> None:
     with torch.no_grad():
-        for contender in (fuser.jit(case.function), compiled_peers(case.function)["default"]):
+        for contender in (fuser.jit(case.function), *compiled_peers(case.function).values()):
             contender(*case.arguments())
 
 

@@ -13,7 +13,7 @@ from fuser.schedulers.target import Target
 from fuser.schedulers.teams import WARP
 from fuser.schedulers.tiles.options import Array, Options, Work
 
-BOUNDS = ("memory", "arithmetic", "the load and store units", "latency")
+BOUNDS = ("memory", "arithmetic", "the load and store units", "starting blocks", "latency")
 SECTOR, LINE = 32, 128
 
 
@@ -21,42 +21,44 @@ SECTOR, LINE = 32, 128
 class Rates:
     """Clocks, unless stated. `python -m benchmarks.calibrate` fits them together, so none stands alone."""
 
-    launch: float = 1870
-    second_launch: float = 1550
-    partial_byte: float = 0.00169
-    partial: float = 43.7  # For each doubling of the partial results that the second kernel combines.
-    cluster_launch: float = 301
+    launch: float = 1740
+    second_launch: float = 2100
+    partial_byte: float = 0.00108
+    partial: float = 43.5  # For each doubling of the partial results that the second kernel combines.
+    cluster_launch: float = 362
 
     # Memory, as multiples of the time at peak bandwidth.
-    read: float = 0.824
-    write: float = 0.606
+    read: float = 0.839
+    write: float = 0.944
     narrow: float = 12.2  # Bytes added to each stretch of a row that a block touches.
+    look_ahead: float = 0.0606  # Added when so much is fetched ahead that some leaves L2 before it is read.
 
     # An SM's own work.
-    block: float = 195  # Starting a block.
-    thread: float = 3.59  # Instructions that each thread runs once.
-    instruction: float = 0.122  # A multiple of the arithmetic's nominal count.
-    access: float = 2.84  # Instructions for each load or store.
-    shuffle: float = 1.54
-    line: float = 0.101  # For each cache line of a warp's access.
-    load_sector: float = 0.0118  # For each sector that it fetches, and that it stores.
-    store_sector: float = 0.762
-    look_ahead: float = 0.373  # What prefetching adds to those.
+    block: float = 226  # Starting a block.
+    thread: float = 68.3  # Instructions that each thread runs once.
+    instruction: float = 0.745  # A multiple of the arithmetic's nominal count.
+    access: float = 10.4  # Instructions for each load or store.
+    shuffle: float = 3.9
+    line: float = 1.4  # For each cache line of a warp's access.
+    load_sector: float = 0.263  # For each sector that it fetches, and that it stores.
+    store_sector: float = 1
 
     # One block's waits.
-    start: float = 32.7
-    fetch: float = 328
-    fetch_ahead: float = 83.2  # If L2 has been asked for the tile already.
-    shuffle_wait: float = 4.63
-    exchange: float = 31.1
-    cluster_exchange: float = 1000
-    own_work: float = 0.171  # The share of a block's own work that its neighbours on the SM do not hide.
-    own_memory: float = 0.0265  # Likewise for its share of the memory's time.
-    serial: float = 6.48  # For each instruction of a thread.
-    part_wave: float = 4.32  # How much the last wave's being only partly full counts, against 1 for whole waves.
-    tail: float = 0.149  # The share of a block's life that the last ones run alone.
+    start: float = 37.7
+    fetch: float = 325
+    fetch_ahead: float = 0.101  # A multiple, if L2 has been asked for the tile already.
+    shuffle_wait: float = 6.18
+    exchange: float = 33.5
+    cluster_exchange: float = 1260
+    own_work: float = 0.0145  # The share of a block's own work that its neighbours on the SM do not hide.
+    own_memory: float = 0.13  # Likewise for its share of the memory's time.
+    memory_ahead: float = 0.435  # A multiple of that, if L2 has been asked for the tile already.
+    serial: float = 1.29  # For each instruction of a thread.
+    part_wave: float = 2.97  # How much the last wave's being only partly full counts, against 1 for whole waves.
+    tail: float = 0.0954  # The share of a block's life that the last ones run alone.
 
-    sharpness: float = 1.12  # The exponent of the norm that combines overlapping costs.
+    sharpness: float = 8.83  # The exponent of the norm that combines overlapping costs.
+    latency_sharpness: float = 1.18
 
 
 RATES = Rates()
@@ -92,14 +94,16 @@ def estimate(o: Options, work: Work, target: Target, rates: Rates = RATES) -> tu
     own = [warps / 4 * (rates.thread + steps * arithmetic + rates.shuffle * shuffles), warps * steps * traffic]
     per_sm, resident = ceil_div(blocks, target.sms), o.blocks_per_sm(work, target).clip(1)
     waves, memory = np.ceil(per_sm / resident), memory / target.bandwidth * target.clock
-    fetch = np.where(o.look_ahead & (waves > 1), rates.fetch_ahead, rates.fetch)
-    # A block also waits for its own bytes, and cannot hide all of its own work behind other blocks'.
-    life = rates.start + steps * fetch + waits + rates.own_work * (own[0] + own[1]) + rates.own_memory * memory / per_sm
-    life += rates.serial * (steps * arithmetic + rates.shuffle * shuffles)
+    is_ahead = o.look_ahead & (waves > 1)
+    # A block waits for its own bytes too, and cannot hide all of its own work behind other blocks'.
+    life = rates.start + steps * rates.fetch * np.where(is_ahead, rates.fetch_ahead, 1) + waits
+    life += rates.own_work * (own[0] + own[1]) + rates.serial * (steps * arithmetic + rates.shuffle * shuffles)
+    life += rates.own_memory * memory / per_sm * np.where(is_ahead, rates.memory_ahead, 1)
     costs = [
-        memory,
+        memory * (1 + rates.look_ahead * is_ahead * np.minimum(1, resident / per_sm * memory / 1e4) ** 2),
         per_sm * own[0],
-        per_sm * own[1] * (1 + rates.look_ahead * o.look_ahead),
+        per_sm * own[1],
+        rates.block * blocks / target.sms,
         (waves + rates.part_wave * np.maximum(1, per_sm / resident)) / (1 + rates.part_wave) * life,
     ]
     partial_bytes = 4 * work.fold_words * len(work.folds) * partials * results
@@ -108,7 +112,7 @@ def estimate(o: Options, work: Work, target: Target, rates: Rates = RATES) -> tu
     )
     clocks = rates.launch + rates.cluster_launch * np.log2(o.cluster) + second
     clocks += (
-        overlap([overlap(costs, rates.sharpness), rates.block * blocks / target.sms], 8) + rates.tail * life / steps
+        overlap([overlap(costs[:-1], rates.sharpness), costs[-1]], rates.latency_sharpness) + rates.tail * life / steps
     )
     return clocks / target.clock * 1e6, np.argmax(costs, axis=0)
 

@@ -251,7 +251,8 @@ def _preferences(work: Work, target: Target) -> Iterator[Any]:
     """What keeps the list short, wherever it leaves something on it."""
     _, rows, columns = work.shape
     yield lambda o: (o.blocks_per_sm(work, target, room=1.25) > 0) & (o.registers(work) <= 168)
-    yield lambda o: o.held((1, 1)) <= (MAX_ELEMENTS if work.folds and not work.streams else 64)
+    is_simple = not work.folds and all(x.vector_down == 1 for x in work.accesses)
+    yield lambda o: o.held((1, 1)) <= (32 if is_simple else MAX_ELEMENTS if work.folds and not work.streams else 64)
     yield (
         lambda o: (
             (o.tile[0] * (o.cluster if work.axis == 0 else 1) < 2 * rows)
