@@ -95,7 +95,8 @@ def rows() -> Report:
 
 def _compile(case: Case) -> None:
     with torch.no_grad():
-        for contender in (fuser.jit(case.function), *compiled_peers(case.function).values()):
+        fuser.jit(case.function)(*case.arguments())
+        for contender in compiled_peers(case.function).values():
             contender(*case.arguments())
 
 

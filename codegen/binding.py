@@ -67,6 +67,10 @@ def bind_tiles(scheduled: ScheduledTiles) -> Launch:
     arguments = _addressed(segment.reads | segment.writes, (*design.program.reads, *design.program.writes))
     arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts) | {"wave": Fixed(U32, scheduled.wave)}
     arguments["inverse"] = Fixed(U64, ceil_div(2**63, scheduled.tile_counts[-1]))
+    if design.axis is not None and design.streams:
+        index, step = arguments["rows"].format, scheduled.tile_counts[design.axis - 2] * design.spans[design.axis]
+        last = (segment.shape[design.axis - 2] - 1) // step * step
+        arguments |= {"step": Fixed(index, step), "last_step": Fixed(index, last)}
     blocks, threads = math.prod(scheduled.tile_counts) * design.cluster, math.prod(design.schedule.threads)
     geometry = Geometry((blocks, 1, 1), (threads, 1, 1), design.shared_bytes)
     return Launch(geometry, arguments, design.cluster, scheduled.blocks_per_sm if design.program.folds else None)

@@ -53,8 +53,13 @@ def split(
         stores, copies = updates.staged(attempt.buffers) if is_staged else (updates.direct(attempt.buffers), [])
         answers = attempt.answers(stores)
         segments = [answer for answer in answers.values() if isinstance(answer, Segment)]
+        unsettled: set[Node | None] = set()
         for kernel, answer in answers.items():
-            cuts |= _cut(kernel, answer, cuts) if isinstance(answer, Refusal) else {}
+            if isinstance(answer, Refusal):
+                # Cutting a kernel changes what its readers get, which may be all that was wrong with them.
+                if answer.fold is not None or unsettled.isdisjoint(node for node, _ in kernel.loads()):
+                    cuts |= _cut(kernel, answer, cuts)
+                unsettled |= {store.provides for store in kernel.stores}
         if len(segments) == len(answers):
             if is_staged or updates.are_safe_in(segments):
                 return Segmentation(segments + copies, [window_of(x, attempt.buffers) for x in fusion.outputs])

@@ -27,18 +27,18 @@ def emit_tiled(k: Builder, p: Parameters, design: TileDesign, index: Format, ove
     if overlap and prefetches:
         k.comment("The first blocks may start under the previous kernel. Until that ends, they can only warm L2.")
         with k.when(v.block_index() < p["wave"]):
-            kernel.prefetch()
+            kernel.prefetch(kernel.moved(design.axis, p["last_step"]) if design.streams else kernel.region)
     if overlap:
         v.overlap_launches()
 
     def look_ahead() -> None:
         if schedule.look_ahead and prefetches:
             with k.when((successor := k.let("successor", v.block_index() + p["wave"])) < v.block_count()):
-                _Kernel(k, p, design, index, own, successor).prefetch()
+                theirs = _Kernel(k, p, design, index, own, successor)
+                theirs.prefetch(theirs.region)
 
     if design.axis is not None and design.streams:
-        tiles = p[("tiles_down", "tiles_across")[design.axis]]
-        kernel.stream(design.axis, (tiles if index == U32 else v.CONVERSIONS[index](tiles)) * design.spans[design.axis])
+        kernel.stream(design.axis, p["last_step"], p["step"])
     else:
         kernel.run("compute", program.body, program.writes, kernel.region, kernel.teams, after_loads=look_ahead)
     clear_paddings(k, p, program, range(math.prod(schedule.threads)))
@@ -69,9 +69,13 @@ class _Kernel:
         self.region = Region(layout, (row, column), schedule.run, schedule.repeats[0])
         self.teams = [k.constant("TEAM", team) for team in design.teams]
 
-    def prefetch(self) -> None:
+    def moved(self, axis: int | None, distance: Value) -> Region:
+        row, column = self.region.origin
+        return replace(self.region, origin=(row, column + distance) if axis else (row + distance, column))
+
+    def prefetch(self, region: Region) -> None:
         for access in (x for x in self._program.reads if x.is_streamed):
-            self._tensors.prefetch(access, self.region)
+            self._tensors.prefetch(access, region)
 
     def run(
         self,
@@ -96,9 +100,12 @@ class _Kernel:
             tensors.store(access, result, region)
         return results[len(writes) :]
 
-    def stream(self, axis: int, step: Value) -> None:
-        """Each thread combines its own elements of every `step`-th tile. The team only meets at the end."""
-        k, body, origin = self._k, self._program.body, self.region.origin
+    def stream(self, axis: int, last: Value, step: Value) -> None:
+        """Each thread combines its own elements of tiles `step` apart, and the team only meets at the end.
+
+        It goes backwards, from where the previous kernel ended to where the next will start, since L2 holds those ends.
+        """
+        k, body = self._k, self._program.body
         folds, writes = fold_nodes(body), self._program.writes
         early, late = ({writes[i]: body.outputs[i] for i in part} for part in outputs_by_stage(body))
         functions = [combiner(k, node) for node in folds]
@@ -106,8 +113,8 @@ class _Kernel:
             k.let(node.op.label, v.neutral(function, FORMATS[node.dtype], team, self.region.layout))
             for node, function, team in zip(folds, functions, self.teams, strict=True)
         ]
-        with k.loop("position", origin[axis], self._tensors.extents[axis], step) as position:
-            region = replace(self.region, origin=(origin[0], position) if axis else (position, origin[1]))
+        with k.loop("done", last * 0, last + 1, step) as done:
+            region = self.moved(axis, k.let("distance", last - done))
             terms = self.run(
                 "terms_of", excerpt(body, [*early.values(), *(x.inputs[0] for x in folds)]), list(early), region
             )

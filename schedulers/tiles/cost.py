@@ -21,44 +21,45 @@ SECTOR, LINE = 32, 128
 class Rates:
     """Clocks, unless stated. `python -m benchmarks.calibrate` fits them together, so none stands alone."""
 
-    launch: float = 1740
-    second_launch: float = 2100
-    partial_byte: float = 0.00108
-    partial: float = 43.5  # For each doubling of the partial results that the second kernel combines.
-    cluster_launch: float = 362
+    launch: float = 1860
+    second_launch: float = 2030
+    partial_byte: float = 0.00028
+    partial: float = 32.4  # For each doubling of the partial results that the second kernel combines.
+    cluster_launch: float = 268
 
     # Memory, as multiples of the time at peak bandwidth.
-    read: float = 0.839
-    write: float = 0.944
-    narrow: float = 12.2  # Bytes added to each stretch of a row that a block touches.
-    look_ahead: float = 0.0606  # Added when so much is fetched ahead that some leaves L2 before it is read.
+    read: float = 0.897
+    write: float = 1.05
+    narrow: float = 24.4  # The stretch of a row, in bytes, at which a block moves twice as much.
+    narrowing: float = 1.69  # The exponent by which that falls for longer stretches.
+    look_ahead: float = 0.042  # Added when so much is fetched ahead that some leaves L2 before it is read.
 
     # An SM's own work.
-    block: float = 226  # Starting a block.
-    thread: float = 68.3  # Instructions that each thread runs once.
-    instruction: float = 0.745  # A multiple of the arithmetic's nominal count.
-    access: float = 10.4  # Instructions for each load or store.
-    shuffle: float = 3.9
-    line: float = 1.4  # For each cache line of a warp's access.
-    load_sector: float = 0.263  # For each sector that it fetches, and that it stores.
-    store_sector: float = 1
+    block: float = 243  # Starting a block.
+    thread: float = 90.6  # Instructions that each thread runs once.
+    instruction: float = 0.624  # A multiple of the arithmetic's nominal count.
+    access: float = 12.2  # Instructions for each load or store.
+    shuffle: float = 3.42
+    line: float = 1.28  # For each cache line of a warp's access.
+    load_sector: float = 0.0612  # For each sector that it fetches, and that it stores.
+    store_sector: float = 1.38
 
     # One block's waits.
-    start: float = 37.7
-    fetch: float = 325
-    fetch_ahead: float = 0.101  # A multiple, if L2 has been asked for the tile already.
-    shuffle_wait: float = 6.18
-    exchange: float = 33.5
-    cluster_exchange: float = 1260
-    own_work: float = 0.0145  # The share of a block's own work that its neighbours on the SM do not hide.
-    own_memory: float = 0.13  # Likewise for its share of the memory's time.
-    memory_ahead: float = 0.435  # A multiple of that, if L2 has been asked for the tile already.
-    serial: float = 1.29  # For each instruction of a thread.
-    part_wave: float = 2.97  # How much the last wave's being only partly full counts, against 1 for whole waves.
-    tail: float = 0.0954  # The share of a block's life that the last ones run alone.
+    start: float = 11.5
+    fetch: float = 228
+    fetch_ahead: float = 0.0522  # A multiple, if L2 has been asked for the tile already.
+    shuffle_wait: float = 1.61
+    exchange: float = 15.6
+    cluster_exchange: float = 1080
+    own_work: float = 0.0364  # The share of a block's own work that its neighbours on the SM do not hide.
+    own_memory: float = 0.0577  # Likewise for its share of the memory's time.
+    memory_ahead: float = 0.294  # A multiple of that, if L2 has been asked for the tile already.
+    serial: float = 0.98  # For each instruction of a thread.
+    part_wave: float = 0.649  # How much the last wave's being only partly full counts, against 1 for whole waves.
+    tail: float = 0.0556  # The share of a block's life that the last ones run alone.
 
-    sharpness: float = 8.83  # The exponent of the norm that combines overlapping costs.
-    latency_sharpness: float = 1.18
+    sharpness: float = 7.78  # The exponent of the norm that combines overlapping costs.
+    latency_sharpness: float = 0.978
 
 
 RATES = Rates()
@@ -141,7 +142,7 @@ def _bytes(o: Options, work: Work, access: Access, rates: Rates) -> Array:
     axis = int(access.vector_down == 1)
     stretch = np.minimum(o.tile[axis], work.shape[1 + axis]) * access.dtype.itemsize / abs(access.spans[axis])
     is_strip = access.is_full and access.block[1] <= 2 and counts[1 - axis] > 1
-    waste = rates.narrow / stretch * (o.tile[axis] < work.shape[1 + axis]) * is_strip
+    waste = (rates.narrow / stretch) ** rates.narrowing * (o.tile[axis] < work.shape[1 + axis]) * is_strip
     return (work.shape[0] if access.batched else 1) * math.prod(counts) * access.dtype.itemsize * (1 + waste)
 
 

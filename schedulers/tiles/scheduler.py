@@ -143,12 +143,10 @@ def work_of(problem: Problem) -> Work:
     program, (*batch, rows, columns) = problem.program, problem.segment.shape
     body, nodes = program.body, fold_nodes(program.body)
     graph, is_held = body.graph(), [axis in problem.reduced and not problem.streams for axis in (-2, -1)]
+    is_width = is_held[1] or rows > 1  # Otherwise the columns may be all of a tensor's elements.
     early = {x for node in nodes for x in nx.ancestors(graph, node)}
     return Work(
-        (
-            _bucket(math.prod(batch)),
-            *(n if held else _bucket(n) for n, held in zip((rows, columns), is_held, strict=True)),
-        ),  # type: ignore[arg-type]
+        (_bucket(math.prod(batch)), rows if is_held[0] else _bucket(rows), columns if is_width else _bucket(columns)),
         (*program.reads, *program.writes),
         len(program.reads),
         frozenset(x.op.label for x in body.inputs if nodes and x not in early),
@@ -161,7 +159,7 @@ def work_of(problem: Problem) -> Work:
 
 
 def _bucket(n: int) -> int:
-    """Sizes vary from call to call, so only their first bits count."""
+    """A model's widths are fixed. Other sizes vary from call to call, so only their first bits count."""
     return round_up(n, max(1, next_power_of_two(n) // 4))
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import fuser
 from fuser import FP8, MXFP4, NVFP4, Int8, UInt4
 from fuser.ir import FUNCTIONS
-from tests.helpers import assert_same_bits, guarded, in_torch, needs_gpu, randn, small_integers
+from tests.helpers import assert_same_bits, guarded, in_torch, meta, needs_gpu, randn, small_integers
 
 VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
 ROW_GROUPS = [FP8(), UInt4(), MXFP4(), NVFP4()]
@@ -222,6 +222,13 @@ def test_quantizing_behind_a_norm_gives_the_bytes_of_the_stored_result(device, f
     _, normed, q = fuser.jit(add_norm_quantize)(*args)
     assert_same_bits(q, in_torch(fuser.quantize, normed, format, **given_scale(format)))
     assert len(fuser.jit(add_norm_quantize).plan(*args).kernels) == 1
+
+
+@pytest.mark.parametrize("format", [NVFP4(), FP8((-1, -1))], ids=repr)
+def test_a_tensor_wide_scale_costs_one_more_pass_and_no_large_intermediate(format):
+    kernels = fuser.jit(fuser.quantize).plan(meta(8192, 7168), format, target="h100").kernels
+    assert len(kernels) == 3
+    assert all(window.buffer.layout.span < 2**12 for kernel in kernels[:2] for window in kernel.segment.writes.values())
 
 
 def test_a_norms_kernel_starts_on_the_tensor_wide_scale(device):
