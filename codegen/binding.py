@@ -1,6 +1,7 @@
 """A kernel's launch: its size and its parameters. This needs no compiler, so a cached kernel can run without one."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -12,11 +13,14 @@ from fuser.ir.dtypes import compute_dtype
 from fuser.ir.node import Constant, Number, Strided
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import ceil_div
+from fuser.schedulers.gemv import ScheduledGemv
 from fuser.schedulers.matmul import ScheduledMatmul
+from fuser.schedulers.matmul.cost import WARM_BYTES
 from fuser.schedulers.matmul.footprint import WARP_ROWS
 from fuser.schedulers.matmul.hopper import HopperFootprint, store_swizzle
 from fuser.schedulers.matmul.problem import as_stored, batch_step
 from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window
+from fuser.schedulers.teams import WARP
 from fuser.schedulers.tiles import ScheduledTiles
 
 
@@ -62,11 +66,40 @@ class Launch:
     """How many blocks the schedule counts on an SM holding, which limits their registers."""
 
 
-def bind_tiles(scheduled: ScheduledTiles) -> Launch:
+def bind(scheduled: ScheduledMatmul | ScheduledGemv | ScheduledTiles) -> Launch:
+    if isinstance(scheduled, ScheduledMatmul):
+        return _bind_matmul(scheduled)
+    return _bind_gemv(scheduled) if isinstance(scheduled, ScheduledGemv) else _bind_tiles(scheduled)
+
+
+def _bind_gemv(scheduled: ScheduledGemv) -> Launch:
+    segment, design = scheduled.segment, scheduled.design
+    operands = [*design.weights, *(x for own in design.factors for x in own), design.activations]
+    arguments = _addressed(scheduled.windows | segment.reads | segment.writes, [*operands, *design.program.accesses])
+    arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts)
+    counts = {
+        "depth": scheduled.problem.depth,
+        "tiles": scheduled.tiles,
+        "steps": scheduled.steps,
+        "ahead": scheduled.steps_ahead,
+    }
+    arguments |= {name: Fixed(U32, count) for name, count in counts.items()} | _inverse(scheduled.steps)
+    geometry = Geometry(
+        (math.prod(scheduled.tile_counts), 1, 1), (WARP * design.schedule.warps, 1, 1), design.shared_bytes
+    )
+    return Launch(geometry, arguments, blocks_per_sm=1 + design.schedule.half_sm)
+
+
+def _inverse(divisor: int) -> dict[str, Argument]:
+    """What `divide_by_inverse` needs."""
+    return {"inverse": Fixed(U64, ceil_div(2**63, divisor))}
+
+
+def _bind_tiles(scheduled: ScheduledTiles) -> Launch:
     segment, design = scheduled.segment, scheduled.design
     arguments = _addressed(segment.reads | segment.writes, (*design.program.reads, *design.program.writes))
     arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts) | {"wave": Fixed(U32, scheduled.wave)}
-    arguments["inverse"] = Fixed(U64, ceil_div(2**63, scheduled.tile_counts[-1]))
+    arguments |= _inverse(scheduled.tile_counts[-1])
     if design.axis is not None and design.streams:
         index, step = arguments["rows"].format, scheduled.tile_counts[design.axis - 2] * design.spans[design.axis]
         last = (segment.shape[design.axis - 2] - 1) // step * step
@@ -76,23 +109,34 @@ def bind_tiles(scheduled: ScheduledTiles) -> Launch:
     return Launch(geometry, arguments, design.cluster, scheduled.blocks_per_sm if design.program.folds else None)
 
 
-def bind_matmul(scheduled: ScheduledMatmul) -> Launch:
+def _bind_matmul(scheduled: ScheduledMatmul) -> Launch:
     segment, design, schedule = scheduled.segment, scheduled.design, scheduled.best.schedule
     footprint, program = design.footprint, design.program
     tiles, depth = math.prod(scheduled.tile_counts), scheduled.problem.mnk[2]
-    accesses, clusters = [*program.reads, *program.writes], tiles
+    accesses, clusters, k_tiles = (
+        list(program.accesses),
+        tiles,
+        ceil_div(depth, schedule.cta_tile[2] * schedule.split_k),
+    )
     if isinstance(footprint, HopperFootprint):
         arguments = _tensor_maps(scheduled, footprint) | {"tiles": Fixed(U32, tiles)}
         arguments |= {f"once_{side}": Fixed(PRED, once) for side, once in zip("ab", scheduled.read_once, strict=True)}
         accesses = [x for x in accesses if x not in footprint.mapped]
-        if schedule.split_k == 1:
+        if schedule.partial_sums == 1:
             clusters = min(tiles, footprint.concurrent_clusters)
+        if schedule.half_sm:
+            arguments["warm_tiles"] = Fixed(U32, min(k_tiles, WARM_BYTES // footprint.operands[0].bytes))
+            if os.environ.get("FILL"):
+                clusters = max(clusters, footprint.concurrent_clusters)
+        if footprint.demands.decoded or footprint.demands.is_promoted:
+            factors = [x for own in footprint.demands.factors for x in own]
+            arguments |= _addressed(scheduled.factor_lines, factors) | {"depth": Fixed(U32, depth)}
     else:
         arguments = _addressed(scheduled.operand_lines, design.operands) | {"depth": Fixed(U32, depth)}
     arguments |= _addressed(segment.reads | segment.writes, accesses)
     arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts)
     arguments["band"] = Fixed(U32, min(schedule.band, scheduled.tile_counts[-2]))
-    arguments["k_tiles"] = Fixed(U32, ceil_div(depth, schedule.cta_tile[2] * schedule.split_k))
+    arguments["k_tiles"] = Fixed(U32, k_tiles)
     geometry = Geometry((clusters * schedule.cluster_size, 1, 1), (footprint.threads, 1, 1), footprint.shared_bytes)
     return Launch(geometry, arguments, schedule.cluster_size, footprint.blocks_per_sm)
 
@@ -101,7 +145,7 @@ def _tensor_maps(scheduled: ScheduledMatmul, footprint: HopperFootprint) -> dict
     arguments: dict[str, Argument] = {}
     for (name, window), part in zip(scheduled.operand_lines.items(), footprint.parts, strict=True):
         box = part.tile.panel_width, footprint.share(part)
-        is_tf32 = OPERAND_FORMATS[window.buffer.dtype] == TF32
+        is_tf32 = OPERAND_FORMATS.get(window.buffer.dtype) == TF32
         arguments |= {f"{name}_map": _mapped(window, box, part.tile.swizzle, is_tf32)} | _batch_steps(name, window)
         if part.tile.k_major:
             edge = box[0], footprint.last_share(part, window.layout.shape[-2])

@@ -10,12 +10,14 @@ from typing import Any
 from fuser.codegen import vocabulary
 from fuser.codegen.builder import Builder
 from fuser.codegen.emitters.ampere import emit_ampere
+from fuser.codegen.emitters.gemv import emit_gemv
 from fuser.codegen.emitters.hopper import emit_hopper
 from fuser.codegen.emitters.tiled import emit_tiled
 from fuser.codegen.ptxas import Binary, assemble
 from fuser.codegen.recipe import Entry, Recipe
 from fuser.codegen.vocabulary.numba_bridge import compile_to_ptx
 from fuser.ir.errors import CompileError
+from fuser.schedulers.gemv import GemvDesign
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 from fuser.schedulers.target import Target
@@ -34,6 +36,8 @@ def emit(recipe: Recipe) -> str:
             emit_hopper(k, parameters, design, entry.tensor_maps)
         elif isinstance(design, MatmulDesign):
             emit_ampere(k, parameters, design)
+        elif isinstance(design, GemvDesign):
+            emit_gemv(k, parameters, design, recipe.target.overlaps_launches)
         else:
             emit_tiled(k, parameters, design, entry.parameters["rows"], recipe.target.overlaps_launches)
     return k.source()

@@ -5,6 +5,8 @@ from enum import Enum
 
 import torch
 
+from fuser.ir.dtypes import sum_dtype
+
 
 class Category(Enum):
     BOOL = "bool"
@@ -27,6 +29,16 @@ class Format:
     def bytes(self) -> int:
         return self.bits // 8
 
+    @property
+    def suffix(self) -> str:
+        """Its name as a type in PTX."""
+        return f"s{self.bits}" if self.category is Category.SIGNED else self.name
+
+    @property
+    def sums(self) -> "Format":
+        """What the tensor cores add up its products in."""
+        return FORMATS[sum_dtype(self.dtype)]
+
     def __repr__(self) -> str:
         return self.name.upper()
 
@@ -48,5 +60,5 @@ F32 = Format("f32", 32, Category.FLOAT, torch.float32, "f")
 F64 = Format("f64", 64, Category.FLOAT, torch.float64, "d")
 
 FORMATS = {format.dtype: format for format in (PRED, U8, U32, U64, I8, I16, I32, I64, E4M3, E5M2, F16, BF16, F32, F64)}
-OPERAND_FORMATS = {format.dtype: format for format in (F16, BF16, TF32)}
+OPERAND_FORMATS = {format.dtype: format for format in (I8, E4M3, E5M2, F16, BF16, TF32)}
 """How the tensor cores read each dtype."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fuser.codegen.binding import Launch, Mapped
 from fuser.codegen.formats import Format
+from fuser.schedulers.gemv import GemvDesign
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 from fuser.schedulers.target import Target
 from fuser.schedulers.tiles import TileDesign
@@ -31,6 +32,6 @@ class Entry:
 class Recipe:
     """It holds no size, stride or address, so its text is the cache key of every launch that shares its binary."""
 
-    design: MatmulDesign | TileDesign
+    design: MatmulDesign | GemvDesign | TileDesign
     entry: Entry
     target: Target

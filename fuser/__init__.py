@@ -9,7 +9,7 @@ from fuser.jitted import Jitted, jit
 from fuser.plan import Kernel, Plan
 from fuser.quantized import QuantizedTensor, quantize
 from fuser.runtime.devices import simulate
-from fuser.schedulers import MatmulSchedule, PointwiseSchedule, ReductionSchedule, Target
+from fuser.schedulers import GemvSchedule, MatmulSchedule, PointwiseSchedule, ReductionSchedule, Target
 from fuser.tracing.ir_ops import broadcast, fused_multiply_sum
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Benchmark",
     "CompileError",
     "FuserError",
+    "GemvSchedule",
     "IRError",
     "Int8",
     "Jitted",

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fuser.codegen.binding import Launch, bind_matmul, bind_tiles
+from fuser.codegen.binding import Launch, bind
 from fuser.codegen.ptxas import Binary
 from fuser.codegen.recipe import Entry, Recipe
 from fuser.ir.errors import ScheduleError
 from fuser.runtime.cache import binary_for
 from fuser.schedulers import Candidate, Target
+from fuser.schedulers.gemv import ScheduledGemv
 from fuser.schedulers.matmul import ScheduledMatmul
 from fuser.schedulers.planner import LeftToTorch, ScheduledFusion, Step
 from fuser.schedulers.tiles import ScheduledTiles
@@ -49,8 +50,7 @@ class Kernel:
 
     @cached_property
     def launch(self) -> Launch:
-        step = self._generated
-        return bind_matmul(step) if isinstance(step, ScheduledMatmul) else bind_tiles(step)
+        return bind(self._generated)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -77,14 +77,14 @@ class Kernel:
         return Resources(grid[0], block[0], shared_bytes, self.binary.registers, self.binary.spilled_bytes)
 
     @property
-    def _generated(self) -> ScheduledMatmul | ScheduledTiles:
+    def _generated(self) -> ScheduledMatmul | ScheduledGemv | ScheduledTiles:
         if isinstance(self.step, LeftToTorch):
             raise ScheduleError(f"this step runs in torch and has no kernel: {self.reasons[0]}")
         return self.step
 
     def __repr__(self) -> str:
         segment = self.segment
-        reads = ", ".join([*segment.operands, *segment.reads])
+        reads = ", ".join([*segment.operands, *segment.factors, *segment.reads])
         ops = dict.fromkeys(node.op.label for node in segment.body.nodes() if node.inputs)
         lines = [repr(self.schedule)] if self.schedule else []
         lines += [f"- computes {', '.join(ops)}"] if ops else []
@@ -97,9 +97,12 @@ class Plan:
 
     def __init__(self, scheduled: ScheduledFusion, target: Target) -> None:
         self.fusion, self.outputs, self.target = scheduled.fusion, scheduled.outputs, target
+        self.notes = scheduled.notes
         self.kernels = [Kernel(step, target) for step in scheduled.steps]
 
     def __repr__(self) -> str:
         count = len(self.kernels)
         title = f"{self.fusion.name} on {self.target.name}: {count} kernel{'s' * (count != 1)}"
-        return "\n".join([title, *(f"kernel {index}: {kernel}" for index, kernel in enumerate(self.kernels))])
+        return "\n".join(
+            [title, *(f"- {note}" for note in self.notes), *(f"kernel {i}: {x}" for i, x in enumerate(self.kernels))]
+        )

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from fuser.ir import codecs
-from fuser.ir.dtypes import DTYPES, FLOATS, FP8S, INTEGERS, compute_dtype, dtype_name, require_supported
+from fuser.ir.dtypes import DTYPES, FLOATS, FP8S, INTEGERS, compute_dtype, dtype_name, require_supported, sum_dtype
 from fuser.ir.errors import IRError
 from fuser.ir.node import Node, Op, Shape
 
@@ -176,7 +176,7 @@ class Copy(Op):
 
 @dataclass(frozen=True)
 class MultiplySum(Op):
-    """Multiply two operands of one rank and sum over `axes`, accumulating in fp32 (fp64 for fp64 operands).
+    """Multiply two operands of one rank and sum over `axes`, accumulating in their `sum_dtype`.
 
     An axis that has size 1 in only one operand is a row or column axis of the product; one that both have is a batch.
     """
@@ -187,8 +187,10 @@ class MultiplySum(Op):
 
     def infer(self, *inputs: Node) -> tuple[Shape, torch.dtype]:
         a, b = inputs
-        if a.dtype != b.dtype or a.dtype not in FLOATS or self.dtype not in FLOATS:
-            raise IRError(f"a matmul needs two operands of one floating-point dtype, but got {a} and {b}")
+        if a.dtype != b.dtype or a.dtype not in (*FLOATS, *FP8S, torch.int8):
+            raise IRError(f"a matmul needs two operands of one floating-point dtype, or of int8, but got {a} and {b}")
+        if self.dtype not in ((torch.int32,) if a.dtype == torch.int8 else FLOATS):
+            raise IRError(f"the product of {a} and {b} cannot be {dtype_name(self.dtype)}")
         if a.ndim != b.ndim:
             raise IRError(f"{self.name} needs operands of one rank, but got {a} and {b}; use broadcast to add axes")
         if list(self.axes) != sorted(set(self.axes) & set(range(a.ndim))):
@@ -202,9 +204,11 @@ class MultiplySum(Op):
     def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         # On a GPU, widening 16-bit operands would give up the tensor cores, so it is only done for a wider result.
         if not a.is_cuda or a.dtype != self.dtype:
-            a, b = a.to(compute_dtype(a.dtype)), b.to(compute_dtype(b.dtype))
+            wide = torch.float64 if a.dtype == torch.int8 else sum_dtype(a.dtype)  # Torch has no integer matmul there.
+            a, b = a.to(wide), b.to(wide)
         every = list(range(a.ndim))
-        return torch.einsum(a, every, b, every, [axis for axis in every if axis not in self.axes])
+        sums = torch.einsum(a, every, b, every, [axis for axis in every if axis not in self.axes])
+        return sums if self.dtype.is_floating_point else sums.long().int()
 
 
 @dataclass(frozen=True)

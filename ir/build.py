@@ -9,7 +9,7 @@ import torch
 from fuser.ir.arithmetic import Cast, Copy, Detach, Elementwise, Kind, MultiplySum, find_function
 from fuser.ir.assembly import Concatenate
 from fuser.ir.blocks import WHOLE, Reduce, Spread
-from fuser.ir.dtypes import HALF, compute_dtype, promote, python_dtype
+from fuser.ir.dtypes import HALF, promote, python_dtype, sum_dtype
 from fuser.ir.errors import IRError
 from fuser.ir.node import Constant, Iota, Node, Number, Scalar
 from fuser.ir.views import Broadcast, Expand, Permute, Reshape, Slice
@@ -96,8 +96,8 @@ def detach(x: Node) -> Node:
 
 
 def fused_multiply_sum(a: Node, b: Node, axes: Iterable[int], dtype: torch.dtype | None = None) -> Node:
-    """The sum of `a * b` over `axes`. The result is fp32 for 16-bit operands unless `dtype` says otherwise."""
-    op = MultiplySum(tuple(sorted(find_axis(axis, a) for axis in axes)), dtype or compute_dtype(a.dtype))
+    """The sum of `a * b` over `axes`. It is int32 for int8, and fp32 for narrow floats unless `dtype` says otherwise."""
+    op = MultiplySum(tuple(sorted(find_axis(axis, a) for axis in axes)), dtype or sum_dtype(a.dtype))
     return Node(op, a, b)
 
 

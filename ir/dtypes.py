@@ -31,6 +31,11 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALF else dtype
 
 
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What a matmul adds up its products in."""
+    return torch.int32 if dtype == torch.int8 else torch.float64 if dtype == torch.float64 else torch.float32
+
+
 def python_dtype(kind: type) -> torch.dtype:
     """The dtype torch gives a Python bool, int or float."""
     return torch.bool if kind is bool else torch.int64 if kind is int else torch.get_default_dtype()

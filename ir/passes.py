@@ -1,7 +1,10 @@
 """Rewrites that run before scheduling. Each maps a fusion to a fusion, in which unread nodes drop out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeAlias
+
+import torch
 
 from fuser.ir import build
 from fuser.ir.arithmetic import Cast, Copy, Detach, MultiplySum, common_shape
@@ -15,12 +18,37 @@ from fuser.ir.pieces import read_through_assemblies, sink_concatenations
 from fuser.ir.quantization import Dequantize
 from fuser.ir.views import Permute, Reshape, Slice
 
+ReadsParts: TypeAlias = Callable[[Node], tuple[bool, bool]]
+"""For a matmul, whether each operand stays quantized."""
 
-def expand_dequantization(fusion: Fusion) -> Fusion:
-    """Spell out each format's decoding."""
+
+def expand_dequantization(fusion: Fusion, reads_parts: ReadsParts) -> Fusion:
+    """Spell out each format's decoding, except for the operands of matmuls that will read the parts themselves."""
     if not any(isinstance(node.op, Dequantize) for node in fusion.graph()):
         return fusion
-    return fusion.rebuilt(lambda node, inputs: node.op.expanded(*inputs) if isinstance(node.op, Dequantize) else None)
+    encoded: dict[Node, Node] = {}
+    """For a quantized tensor or a view of one, what it is if it stays quantized."""
+
+    def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
+        if isinstance(node.op, Dequantize):
+            encoded[node] = Node(node.op, *inputs)
+            return node.op.expanded(*inputs)
+        if isinstance(node.op, View) and node.inputs[0] in encoded:
+            encoded[node] = Node(node.op, encoded[node.inputs[0]])
+        if isinstance(node.op, MultiplySum) and any(x in encoded for x in node.inputs):
+            sides = zip(node.inputs, inputs, reads_parts(node), strict=True)
+            return Node(node.op, *(encoded[old] if stays else new for old, new, stays in sides))
+        return None
+
+    return drop_identities(merge_views(fusion)).rebuilt(_narrow_dequantization).rebuilt(rule)
+
+
+def _narrow_dequantization(node: Node, inputs: Sequence[Node]) -> Node | None:
+    """Decoding is in fp32, so a cast from there, such as autocast's, only changes the logical dtype."""
+    source = inputs[0].op if isinstance(node.op, Cast) else None
+    if isinstance(source, Dequantize) and source.dtype == torch.float32 and node.dtype in HALF:
+        return Node(replace(source, dtype=node.dtype), *inputs[0].inputs)
+    return None
 
 
 def fold_empty_sums(fusion: Fusion) -> Fusion:
@@ -69,7 +97,9 @@ def drop_identities(fusion: Fusion) -> Fusion:
             case View():
                 return node.shape == x.shape
             case Cast(dtype):
-                return dtype == x.dtype and (dtype not in HALF or isinstance(x.base.op, Input | Cast | Constant))
+                return dtype == x.dtype and (
+                    dtype not in HALF or isinstance(x.base.op, Input | Cast | Constant | Dequantize)
+                )
         return isinstance(node.op, Detach)
 
     def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
@@ -156,7 +186,6 @@ def stage_reductions(fusion: Fusion) -> Fusion:
 
 
 PASSES = (
-    expand_dequantization,
     fold_empty_sums,
     merge_views,
     drop_identities,
@@ -168,9 +197,11 @@ PASSES = (
 )
 
 
-def run_passes(fusion: Fusion) -> Iterator[tuple[str, Fusion]]:
+def run_passes(fusion: Fusion, reads_parts: ReadsParts = lambda matmul: (False, False)) -> Iterator[tuple[str, Fusion]]:
     """Verify a fusion, then yield each pass's name and the fusion after it."""
     fusion.verify()
+    fusion = expand_dequantization(fusion, reads_parts)
+    yield expand_dequantization.__name__, fusion
     for rewrite in PASSES:
         fusion = rewrite(fusion)
         yield rewrite.__name__, fusion

@@ -109,6 +109,10 @@ class TileProgram:
     multiples: tuple[int, ...]
     """A factor of the rows and one of the columns, as far as reductions gain from knowing them."""
 
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return *self.reads, *self.writes
+
     @classmethod
     def of(cls, segment: Segment) -> TileProgram:
         folds = tuple(fold.block[-2:] for fold in segment.folds)

@@ -55,6 +55,8 @@ class Refusal:
     """Of several refusals, the one that got furthest explains the most."""
     fold: int | None = None
     """Which of the segment's reductions is at fault, if one is."""
+    is_decoding: bool = False
+    """Whether the fault is that a matmul cannot read a quantized operand's parts."""
 
 
 S = TypeVar("S", bound=Schedule, covariant=True)

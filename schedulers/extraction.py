@@ -4,23 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from itertools import pairwise
 from typing import NamedTuple
+
+import torch
 
 from fuser.ir import Fusion, Node
 from fuser.ir.arithmetic import Cast, Elementwise, MultiplySum
 from fuser.ir.assembly import Assembly
 from fuser.ir.blocks import WHOLE, Reduce
-from fuser.ir.dtypes import HALF, compute_dtype
+from fuser.ir.dtypes import HALF, compute_dtype, sum_dtype
 from fuser.ir.layouts import frame_of
 from fuser.ir.meetings import last_axis_owner
 from fuser.ir.node import Constant, Iota, Strided, View
+from fuser.ir.quantization import Dequantize
 from fuser.schedulers.choice import Refusal
 from fuser.schedulers.folds import Fold
-from fuser.schedulers.frames import edges_of, nest, own_frame, restated
-from fuser.schedulers.placement import Placement, views_between
-from fuser.schedulers.segment import ACCUMULATORS, COUNTER, Buffer, Segment, Window, unique_name
-from fuser.schedulers.windows import Unaddressable, is_strided, window_in_space
+from fuser.schedulers.frames import edges_of, nest, own_frame
+from fuser.schedulers.operands import operand_of
+from fuser.schedulers.placement import Placement, stored_parts, views_between
+from fuser.schedulers.segment import ACCUMULATORS, COUNTER, Buffer, Coding, Segment, Window, unique_name
+from fuser.schedulers.windows import Unaddressable, is_strided, storage_of, window_in_space
 
 _INLINE_CONSTANTS = {0, 1, -1, 2, 0.5, float("inf"), float("-inf")}
 """Any other constant may have been computed from a size, so it is a kernel argument and costs no recompilation."""
@@ -88,8 +93,11 @@ class Extraction:
 
     def loads(self) -> list[tuple[Node, bool]]:
         """Each node that the kernel reads from memory, and whether it does so at other indices than its own."""
-        operands = [(storage_of(x, self._buffers)[0], True) for x in self._operands()]
+        operands = [(storage_of(part, self._buffers)[0], True) for x in self._operands() for part in stored_parts(x)]
         return operands + [(use.node, not use.is_in_place) for use in self._operands_of if self._is_loaded(use.node)]
+
+    def quantized_operands(self) -> list[Node]:
+        return [x.base for x in self._operands() if isinstance(x.base.op, Dequantize)]
 
     def unstrided(self) -> list[Node]:
         """What to store, so that the kernel itself needs nothing but strides to address its windows."""
@@ -103,8 +111,11 @@ class Extraction:
         if not nest(edges):
             return Refusal("its results' shapes have no axes in common")
         builder, self.reductions = _BodyBuilder(name, edges), []
-        if self.matmul:
-            builder.add_operands(self.matmul, [window_of(x, self._buffers) for x in self._operands()])
+        try:
+            if self.matmul:
+                builder.add_operands(self.matmul, self._operands(), self._buffers)
+        except Unaddressable as error:
+            return Refusal(str(error), is_decoding=True)
         values: dict[Use, Node] = {}
         try:
             for use in sorted(self._operands_of, key=lambda use: use.node.serial):
@@ -135,7 +146,7 @@ class Extraction:
         if isinstance(node.op, Iota):
             return builder.read(Window(COUNTER, Strided.dense(node.shape)), use)
         if node in self._products:
-            value = builder.body.inputs[self._products.index(node)]
+            value = builder.products[self._products.index(node)]
         elif not node.inputs:
             value = builder.number(node)
         elif isinstance(node.op, Reduce):
@@ -156,27 +167,6 @@ class Extraction:
         return node in self._buffers and node not in self._provided
 
 
-def storage_of(node: Node, buffers: Mapping[Node, Buffer]) -> tuple[Node, tuple[View, ...]]:
-    """The node in memory that `node` is a view of, and the views in between."""
-    views: tuple[View, ...] = ()
-    while node not in buffers:
-        view = node.op
-        assert isinstance(view, View)
-        node, views = node.inputs[0], (view, *views)
-    return node, views
-
-
-def window_of(node: Node, buffers: Mapping[Node, Buffer]) -> Window:
-    """Where a node that is in memory, or a view of one, lies there."""
-    stored, views = storage_of(node, buffers)
-    layout = buffers[stored].layout
-    for view in views:
-        applied = view.apply(layout)
-        assert applied, "the placement stores every reshape that strides cannot express"
-        layout = applied
-    return Window(buffers[stored], layout)
-
-
 class _BodyBuilder:
     """Collects a segment, whose axes lie between `edges` in the frames' positions."""
 
@@ -185,22 +175,29 @@ class _BodyBuilder:
         self._segment = Segment(tuple(a // b for a, b in pairwise(edges)), self.body, {}, {})
         self._names = set(ACCUMULATORS)
         self._known: dict[object, Node] = {}
+        self.products: list[Node] = []
 
-    def add_operands(self, matmul: Node, windows: Sequence[Window]) -> None:
-        assert isinstance(matmul.op, MultiplySum)
-        for name in ACCUMULATORS[: len(windows) - 1]:
-            self.body.add_input(name, (), compute_dtype(matmul.inputs[0].dtype))
-        kept = [[axis] for axis in range(matmul.inputs[0].ndim) if axis not in matmul.op.axes]
-        summed = [[axis] for axis in matmul.op.axes if any(x.shape[axis] > 1 for x in matmul.inputs)]
-        for window in windows:
-            window = Window(window.buffer, frame_of(window.layout))
-            outer = restated(window.regrouped(kept).layout, own_frame(matmul.shape), self._edges)
-            inner = window.regrouped(summed).layout
-            layout = Strided(outer.shape + inner.shape, outer.strides + inner.strides, outer.offset)
-            self._segment.operands[self._name(window.buffer.name)] = Window(window.buffer, layout)
+    def add_operands(self, matmul: Node, operands: Sequence[Node], buffers: Mapping[Node, Buffer]) -> None:
+        """Each product is a sum, times whatever scales its operands have that are the same all along K."""
+        found = [operand_of(x, matmul, buffers, self._edges) for x in operands]
+        widest = max((x.codes.buffer.dtype for x in found), key=lambda dtype: dtype.itemsize)
+        sums = [self.body.add_input(name, (), sum_dtype(widest)) for name in ACCUMULATORS[: len(operands) - 1]]
+        for operand in found:
+            self._segment.operands[name := self._name(operand.codes.buffer.name)] = operand.codes
+            factors = {self._name(window.buffer.name): window for window in operand.inner}
+            self._segment.factors.update(factors)
+            if operand.format:
+                self._segment.codings[name] = Coding(operand.format, tuple(factors))
+        scale = partial(self.apply, Elementwise("mul", torch.float32))
+        self.products = [
+            reduce(scale, map(self._input, (*found[0].outer, *own.outer)), x)
+            for x, own in zip(sums, found[1:], strict=True)
+        ]
 
     def read(self, whole: Window, use: Use) -> Node:
-        window = window_in_space(whole, use.views, use.frame, self._edges)
+        return self._input(window_in_space(whole, use.views, use.frame, self._edges))
+
+    def _input(self, window: Window) -> Node:
         if window not in self._known:
             name = self._name(window.buffer.name)
             self._segment.reads[name] = window

@@ -15,6 +15,7 @@ from fuser.ir.blocks import WHOLE, Reduce, Spread, block_counts
 from fuser.ir.layouts import eager_layout, frame_of
 from fuser.ir.meetings import is_elementwise, last_axis_owner, meetings
 from fuser.ir.node import Input, Strided, View
+from fuser.ir.quantization import Dequantize
 from fuser.ir.views import Expand, Reshape
 from fuser.schedulers.frames import edges_of, joint_frame, nest, own_frame
 from fuser.schedulers.windows import is_strided
@@ -46,6 +47,11 @@ def views_between(operand: Node, reader: Node) -> tuple[View, ...]:
     if isinstance(reader.op, View):
         return (reader.op,)
     return (Expand(reader.shape),) if is_elementwise(reader) and operand.shape != reader.shape else ()
+
+
+def stored_parts(operand: Node) -> tuple[Node, ...]:
+    """What a matmul reads from memory for an operand."""
+    return operand.base.inputs if isinstance(operand.base.op, Dequantize) else (operand,)
 
 
 class Placement:
@@ -114,14 +120,14 @@ class Placement:
                 self._place_matmul(node, position, meets.get(node), takes_epilogue)
             elif isinstance(node.op, Reduce):
                 self._place_reduction(node, position)
-            elif node.inputs and not isinstance(node.op, Assembly):
+            elif node.inputs and not isinstance(node.op, Assembly | Dequantize):
                 self._join(node, [x for x in node.inputs if last[x] == last[node]])
 
     def _place_matmul(
         self, node: Node, position: int, first: Node | None, takes_epilogue: Callable[[Node], bool]
     ) -> None:
-        for operand in node.inputs:
-            self._store(operand, "an operand of a matmul")
+        for part in (part for operand in node.inputs for part in stored_parts(operand)):
+            self._store(part, "an operand of a matmul")
         if first and self._last[node] < self._last[first] and self._can_pair(first, node):
             self.partners[first], self.homes[node], self._last[node] = node, self.homes[first], self._last[first]
             return
@@ -135,7 +141,16 @@ class Placement:
             return False
         side = last_axis_owner(first)
         alike = first.op == second.op and [x.type for x in first.inputs] == [x.type for x in second.inputs]
-        return side is not None and alike and first.inputs[1 - side] is second.inputs[1 - side]
+        formats = [
+            [(getattr(x.base.op, "format", None), [y.dtype for y in stored_parts(x)]) for x in own.inputs]
+            for own in (first, second)
+        ]
+        return (
+            side is not None
+            and alike
+            and formats[0] == formats[1]
+            and first.inputs[1 - side] is second.inputs[1 - side]
+        )
 
     def _place_reduction(self, node: Node, position: int) -> None:
         """Join the kernel that computes the operand, or else one that reads what it does, or else start a kernel."""
@@ -238,7 +253,7 @@ class Placement:
     def _limit_recomputation(self, updates: Sequence[Node]) -> None:
         paths: dict[Node, set[tuple[View, ...]]] = defaultdict(set, {x: {()} for x in updates})
         for node in reversed(self.nodes):
-            if len(paths[node]) > MAX_RECOMPUTATIONS and node.inputs and not isinstance(node.op, View):
+            if len(paths[node]) > MAX_RECOMPUTATIONS and node.inputs and not isinstance(node.op, View | Dequantize):
                 self._store(node, "read through many different views")
             own = {()} if node in self.stored or node in self.homes else paths[node]
             for x in node.inputs:
@@ -260,7 +275,7 @@ class Placement:
                 self.layouts[node] = Strided.dense(node.shape) if reorders else eager_layout(node, operands)
             if self.in_memory(node) or not node.inputs:
                 sources[node] = {self.layouts[node]}
-            elif node in self.homes and not isinstance(node.op, View):
+            elif isinstance(node.op, Dequantize) or (node in self.homes and not isinstance(node.op, View)):
                 sources[node] = set()
             else:
                 sources[node] = {source for source in reached if source}

@@ -1,5 +1,6 @@
 """From a fusion to scheduled kernels: rewrite, split into segments, and hand each segment to its scheduler."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
@@ -7,12 +8,17 @@ from typing import TypeAlias, TypeVar
 from fuser.ir import Fusion, Node, run_passes
 from fuser.ir.errors import ScheduleError
 from fuser.ir.layouts import eager_layouts
+from fuser.ir.node import Op
+from fuser.ir.quantization import Dequantize
 from fuser.schedulers.choice import Refusal, Schedule
+from fuser.schedulers.gemv import GemvSchedule, ScheduledGemv, suits_gemv
 from fuser.schedulers.matmul import MatmulSchedule, ScheduledMatmul, analyse, refuse_epilogue, refuse_matmul
+from fuser.schedulers.matmul.problem import is_decoded, refuse_operands
+from fuser.schedulers.operands import reads_parts
 from fuser.schedulers.segment import Buffer, Segment, Window
-from fuser.schedulers.segmenter import Schedulers, split
+from fuser.schedulers.segmenter import Schedulers, Undecodable, split
 from fuser.schedulers.target import Target
-from fuser.schedulers.tiles import ScheduledTiles, refuse_tiles, schedule_kind
+from fuser.schedulers.tiles import PointwiseSchedule, ScheduledTiles, refuse_tiles, schedule_kind
 
 Pins: TypeAlias = Schedule | Mapping[int, Schedule] | None
 """One schedule for every kernel of its pattern, or schedules by kernel index."""
@@ -28,7 +34,7 @@ class LeftToTorch:
     notes: tuple[str, ...]
 
 
-Step: TypeAlias = ScheduledMatmul | ScheduledTiles | LeftToTorch
+Step: TypeAlias = ScheduledMatmul | ScheduledGemv | ScheduledTiles | LeftToTorch
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class ScheduledFusion:
     """The fusion after the rewrite passes."""
     steps: tuple[Step, ...]
     outputs: tuple[Window, ...]
+    notes: tuple[str, ...]
 
 
 def schedule_fusion(
@@ -45,18 +52,26 @@ def schedule_fusion(
     """A pure function of its arguments. `arguments` has each tensor input's buffer; `tf32` is torch's setting."""
     layouts = eager_layouts(fusion, {x: buffer.layout for x, buffer in arguments.items()})
     promised = [layouts[x.base] for x in fusion.outputs]
-    *_, (_, fusion) = run_passes(fusion)
 
     def takes_epilogue(matmul: Node) -> bool:
-        return refuse_matmul(matmul.inputs[0].dtype, target, tf32) is None
+        is_quantized = any(isinstance(x.base.op, Dequantize) for x in matmul.inputs)
+        return is_quantized or refuse_matmul(matmul.inputs[0].dtype, target, tf32) is None
 
     def refuse(segment: Segment) -> Refusal | None:
-        return None if segment.is_plain else (refuse_epilogue if segment.operands else refuse_tiles)(segment, target)
+        if segment.is_plain and not segment.codings:
+            return None
+        return (_refuse_product if segment.operands else refuse_tiles)(segment, target)
 
-    results = {
-        x.base: layout for x, layout in zip(fusion.outputs, promised, strict=True) if x.base.shape == layout.shape
-    }
-    segmentation = split(fusion, arguments, results, Schedulers(takes_epilogue, refuse))
+    decoded: dict[Op, str] = {}
+    """The quantized operands that go through memory as values, and why."""
+    while True:
+        *_, (_, rewritten) = run_passes(fusion, functools.partial(reads_parts, target=target, decoded=decoded))
+        results = {x.base: own for x, own in zip(rewritten.outputs, promised, strict=True) if x.base.shape == own.shape}
+        try:
+            segmentation = split(rewritten, arguments, results, Schedulers(takes_epilogue, refuse))
+            break
+        except Undecodable as error:
+            decoded[error.operand.op] = error.reason
     steps: list[Step] = []
 
     def add_tiles(segment: Segment, pins: Pins) -> None:
@@ -67,20 +82,48 @@ def schedule_fusion(
     for segment in segmentation.segments:
         if not segment.operands:
             add_tiles(segment, pins)
-        elif refusal := refuse_matmul(segment.windows[0].buffer.dtype, target, tf32):
-            if isinstance(pins, MatmulSchedule) or (isinstance(pins, Mapping) and len(steps) in pins):
+        elif not segment.codings and (refusal := refuse_matmul(segment.windows[0].buffer.dtype, target, tf32)):
+            if isinstance(pins, MatmulSchedule | GemvSchedule) or (isinstance(pins, Mapping) and len(steps) in pins):
                 raise ScheduleError(f"kernel {len(steps)} has a pinned schedule, but {refusal.reason}")
             steps.append(LeftToTorch(segment, (refusal.reason,)))
         else:
-            problem = analyse(segment)
-            for copy in problem.copies:
+            product = _schedule_product(segment, target, pins, len(steps))
+            for copy in product.problem.copies:
                 add_tiles(copy, pins)
-            steps.append(ScheduledMatmul(problem, target, _pinned(pins, len(steps), MatmulSchedule)))
+            steps.append(product)
 
     # With empty tensors there may be nothing to run, whatever was pinned.
     if isinstance(pins, Mapping) and steps and (unknown := set(pins) - set(range(len(steps)))):
         raise ScheduleError(f"a schedule is pinned for kernel {unknown.pop()!r}, but the plan has {len(steps)} kernels")
-    return ScheduledFusion(fusion, tuple(steps), tuple(segmentation.outputs))
+    notes = (f"a matmul's operand in {op.format} is dequantized first: {why}" for op, why in decoded.items())  # type: ignore[attr-defined]
+    return ScheduledFusion(rewritten, tuple(steps), tuple(segmentation.outputs), tuple(dict.fromkeys(notes)))
+
+
+def _schedule_product(segment: Segment, target: Target, pins: Pins, index: int) -> ScheduledMatmul | ScheduledGemv:
+    """The pinned kind of kernel, or else the one that the cost models expect to be faster."""
+    if isinstance(pin := pins.get(index) if isinstance(pins, Mapping) else pins, GemvSchedule):
+        return ScheduledGemv(segment, target, pin)
+    problem = analyse(segment)
+    pin = _pinned(pins, index + len(problem.copies), MatmulSchedule)
+    is_pinned = pin is pins or (isinstance(pins, Mapping) and index + len(problem.copies) in pins)
+    if is_pinned or not suits_gemv(segment, target):
+        return ScheduledMatmul(problem, target, pin)
+    gemv = ScheduledGemv(segment, target, GemvSchedule())
+    if segment.codings and not target.is_hopper:
+        return gemv
+    matmul = ScheduledMatmul(problem, target, pin)
+    copying = sum(ScheduledTiles(copy, target, PointwiseSchedule()).best.microseconds for copy in problem.copies)
+    return gemv if gemv.best.microseconds < matmul.best.microseconds + copying else matmul
+
+
+def _refuse_product(segment: Segment, target: Target) -> Refusal | None:
+    if refusal := refuse_operands(segment):
+        return refusal
+    if segment.codings and not segment.is_plain and is_decoded(segment):
+        return Refusal(
+            "a kernel that decodes its weights computes the transposed product, which has no row groups", fold=0
+        )
+    return None if suits_gemv(segment, target) else refuse_epilogue(segment, target)
 
 
 def _pinned(pins: Pins, index: int, kind: type[S]) -> S:

@@ -14,6 +14,7 @@ import torch
 from fuser.ir import Fusion, Node
 from fuser.ir.assembly import Tiling
 from fuser.ir.node import Shape, Strided
+from fuser.ir.quantization import QuantizedFormat
 from fuser.schedulers.choice import ceil_div
 from fuser.schedulers.folds import Fold, excerpt, fold_nodes
 
@@ -96,6 +97,17 @@ class Window:
         blocks = _innermost(self.blocks, groups) if self.blocks else ()
         return replace(self, layout=Strided(shape, strides, self.layout.offset), blocks=blocks)
 
+    def block_fault(self) -> str | None:
+        """Why tiles over the last two axes cannot address the window, if they cannot."""
+        if math.prod(self.blocks[:-2]) > 1:
+            return f"`{self.buffer.name}` has blocks along an axis that the kernel's tiles do not span"
+        if self.pitch:
+            axes = zip(self.layout.shape[-2:], self.strides[-2:], (self.pitch, 1), strict=True)
+            starts = math.gcd(self.layout.offset, *self.strides[:-2])
+            if starts % (Tiling.tile[0] * self.pitch) or any(n > 1 and stride != own for n, stride, own in axes):
+                return f"`{self.buffer.name}` is tiled, and the kernel's rows and columns are not its own"
+        return None
+
     def joins(self, outer: int, inner: int) -> bool:
         """Whether two axes are evenly spaced, so that they can be walked as one."""
         count, short = divmod(self.layout.shape[inner], self.block(inner))
@@ -107,6 +119,14 @@ class Window:
 
 def _innermost(blocks: Sequence[int], groups: Sequence[Sequence[int]]) -> tuple[int, ...]:
     return tuple(blocks[group[-1]] if group else 1 for group in groups)
+
+
+class Coding(NamedTuple):
+    """How a quantized operand's codes are read. Scales that do not change along K are left to the epilogue."""
+
+    format: QuantizedFormat
+    factors: tuple[str, ...]
+    """The names of its scales and zero points, among the segment's factors."""
 
 
 @dataclass(frozen=True)
@@ -124,10 +144,14 @@ class Segment:
     """A matmul's A, then each B that it multiplies. They have the summed axes last, and size 1 on an axis they lack."""
     reasons: tuple[str, ...] = ()
     """Why each write goes to memory."""
+    codings: dict[str, Coding] = field(default_factory=dict)
+    """For the operands that are quantized."""
+    factors: dict[str, Window] = field(default_factory=dict)
+    """They have their operands' axes."""
 
     @property
     def windows(self) -> list[Window]:
-        return [*self.operands.values(), *self.reads.values(), *self.writes.values()]
+        return [*self.operands.values(), *self.factors.values(), *self.reads.values(), *self.writes.values()]
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -146,8 +170,8 @@ class Segment:
 
     @property
     def is_plain(self) -> bool:
-        """Whether every index is independent, and every window is strided."""
-        return not (self.folds or any(window.blocks or window.pitch for window in self.windows))
+        """Whether the body treats every index by itself, and all that it reads and writes is strided."""
+        return not (self.folds or any(window.blocks or window.pitch for window in (self.reads | self.writes).values()))
 
     def coalesced_axes(self, compatible: Callable[[int, int], bool] = lambda outer, inner: True) -> list[list[int]]:
         """Group the axes that every window and reduction walks as one, ordered as the leading window lies in memory."""
@@ -178,6 +202,7 @@ class Segment:
             reads={name: window.regrouped(groups) for name, window in self.reads.items()},
             writes={name: window.regrouped(groups) for name, window in self.writes.items()},
             operands={name: window.regrouped([*groups, *summed]) for name, window in self.operands.items()},
+            factors={name: window.regrouped([*groups, *summed]) for name, window in self.factors.items()},
         )
 
     def restricted(self, results: Mapping[str, Node], substitutes: Mapping[Node, Node] | None = None) -> Segment:
@@ -192,16 +217,7 @@ class Segment:
         return self.regrouped([[axis] for axis, extent in enumerate(self.shape) if extent != 1])
 
     def block_fault(self) -> str | None:
-        """Why tiles over the last two axes cannot address the windows that are not strided, if they cannot."""
-        for name, window in (self.reads | self.writes).items():
-            if math.prod(window.blocks[:-2]) > 1:
-                return f"`{name}` has blocks along an axis that the kernel's tiles do not span"
-            if pitch := window.pitch:
-                axes = zip(window.layout.shape[-2:], window.strides[-2:], (pitch, 1), strict=True)
-                starts = math.gcd(window.layout.offset, *window.strides[:-2])
-                if starts % (Tiling.tile[0] * pitch) or any(n > 1 and stride != own for n, stride, own in axes):
-                    return f"`{name}` is tiled, and the kernel's rows and columns are not its own"
-        return None
+        return next(filter(None, (window.block_fault() for window in (self.reads | self.writes).values())), None)
 
 
 def copy_segment(source: Window, destination: Window, reason: str) -> Segment:

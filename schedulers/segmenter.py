@@ -15,10 +15,11 @@ from fuser.ir.errors import ScheduleError
 from fuser.ir.layouts import frame_of
 from fuser.ir.node import Strided, View
 from fuser.schedulers.choice import Refusal
-from fuser.schedulers.extraction import Extraction, Store, window_of
-from fuser.schedulers.placement import Cuts, Placement
+from fuser.schedulers.extraction import Extraction, Store
+from fuser.schedulers.placement import Cuts, Placement, stored_parts
 from fuser.schedulers.segment import Buffer, Segment, Window
 from fuser.schedulers.stores import Updates, stores_of
+from fuser.schedulers.windows import window_of
 
 MAX_MERGED_TENSORS = 12
 """A pointwise kernel holds a tile of each of its tensors in registers, so merging stops at about this many."""
@@ -35,6 +36,13 @@ class Schedulers(NamedTuple):
 class Segmentation:
     segments: list[Segment]
     outputs: list[Window]
+
+
+class Undecodable(Exception):
+    """A matmul needs a quantized operand's values, not its parts. That takes another graph."""
+
+    def __init__(self, operand: Node, reason: str) -> None:
+        self.operand, self.reason = operand, reason
 
 
 Answer: TypeAlias = Segment | Refusal
@@ -68,6 +76,8 @@ def split(
 
 def _cut(kernel: Extraction, refusal: Refusal, cuts: Cuts) -> Cuts:
     """The least that is left to give up: the reduction at fault, any other, or windows that are not strided."""
+    if refusal.is_decoding:
+        raise Undecodable(min(kernel.quantized_operands(), key=lambda x: x.numel), refusal.reason)
     suspects = [*kernel.reductions[refusal.fold :][: refusal.fold is not None], *reversed(kernel.reductions)]
     options = [[(node, kernel.anchor)] for node in suspects] + [[(node, None) for node in kernel.unstrided()]]
     for option in options:
@@ -143,7 +153,9 @@ def _is_worth_merging(first: Extraction, second: Extraction) -> bool:
     # The merged kernel recomputes what the second would have loaded.
     shared = [(node, elsewhere) for node, elsewhere in later_loads if node in written]
     if first.is_scalar != second.is_scalar:
-        is_recomputable = first.is_scalar and not (second.matmul and written & {x.base for x in second.matmul.inputs})
+        is_recomputable = first.is_scalar and not (
+            second.matmul and written & {part.base for x in second.matmul.inputs for part in stored_parts(x)}
+        )
         return first.takes_more and second.takes_more and all(is_recomputable and _is_computed(x) for x, _ in shared)
     if first.matmul or second.matmul or (first.anchor and second.anchor) or first.size != second.size:
         return False

@@ -10,9 +10,10 @@ from fuser.ir.errors import ArgumentError
 from fuser.ir.layouts import are_disjoint, frame_of
 from fuser.ir.node import Strided
 from fuser.ir.views import Permute, Reshape
-from fuser.schedulers.extraction import Store, storage_of
+from fuser.schedulers.extraction import Store
 from fuser.schedulers.frames import own_frame
 from fuser.schedulers.segment import Buffer, Padding, Segment, Window, copy_segment
+from fuser.schedulers.windows import storage_of
 
 
 def stores_of(node: Node, reason: str, buffers: Mapping[Node, Buffer]) -> list[Store]:
@@ -47,8 +48,9 @@ class Updates:
         written: list[Window] = []
         for segment in segments:
             own = [window for window in segment.writes.values() if window.buffer.argument is not None]
-            for read in (*segment.operands.values(), *segment.reads.values()):
-                rivals = written + [x for x in own if x != read or read in segment.operands.values()]
+            operands = [*segment.operands.values(), *segment.factors.values()]
+            for read in (*operands, *segment.reads.values()):
+                rivals = written + [x for x in own if x != read or read in operands]
                 if any(x.buffer is read.buffer and not _are_apart(x, read) for x in rivals):
                     return False
             written += own

@@ -1,13 +1,14 @@
 """Follows a tensor through the views between it and a kernel's iteration space."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from fuser.ir import Node
 from fuser.ir.assembly import Crop
 from fuser.ir.blocks import Spread
 from fuser.ir.node import Strided, View
 from fuser.schedulers.frames import restated
-from fuser.schedulers.segment import Window
+from fuser.schedulers.segment import Buffer, Window
 
 
 class Unaddressable(Exception):
@@ -16,6 +17,27 @@ class Unaddressable(Exception):
 
 def is_strided(view: View) -> bool:
     return not (isinstance(view, Spread) or (isinstance(view, Crop) and view.tiling))
+
+
+def storage_of(node: Node, buffers: Mapping[Node, Buffer]) -> tuple[Node, tuple[View, ...]]:
+    """The node in memory that `node` is a view of, and the views in between."""
+    views: tuple[View, ...] = ()
+    while node not in buffers:
+        view = node.op
+        assert isinstance(view, View)
+        node, views = node.inputs[0], (view, *views)
+    return node, views
+
+
+def window_of(node: Node, buffers: Mapping[Node, Buffer]) -> Window:
+    """Where a node that is in memory, or a view of one, lies there."""
+    stored, views = storage_of(node, buffers)
+    layout = buffers[stored].layout
+    for view in views:
+        applied = view.apply(layout)
+        assert applied, "the placement stores every reshape that strides cannot express"
+        layout = applied
+    return Window(buffers[stored], layout)
 
 
 def window_in_space(whole: Window, views: Sequence[View], frame: Strided, edges: Sequence[int]) -> Window:

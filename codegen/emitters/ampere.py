@@ -39,14 +39,16 @@ def emit_ampere(k: Builder, p: Parameters, design: MatmulDesign) -> None:
     if footprint.target.overlaps_launches:
         v.overlap_launches()
     ring = CopyRing(k, footprint, k.let("smem", v.shared_base()), copy_stage)
-    epilogue = Epilogue(k, p, design, batch, corner[0] + own[0], corner[1] + own[1])
-    acc = k.let("acc", v.mma_zeros(mma))
+    epilogue = Epilogue(k, p, design, batch, k.let("top", corner[0] + own[0]), k.let("left", corner[1] + own[1]))
+    acc = k.let(
+        "acc", v.zeros(format.sums, k.constant("SUMS", call(k.imported("fragment"), *schedule.warp_tile[:2], 16)))
+    )
     mainloop = _double_buffered_mainloop if schedule.double_buffer_reads else _mainloop
     mainloop(
         k,
         ring,
         p["k_tiles"],
-        range(0, schedule.cta_tile[2], 16),
+        range(0, schedule.cta_tile[2], 32 // format.bytes),
         lambda depth: v.read_fragments(mma, ring.slot, own, depth),
         lambda fragments: k.assign(acc, v.mma_sync(mma, acc, fragments)),
     )

@@ -1,5 +1,6 @@
 """A matmul's epilogue: the sums go through the fusion's arithmetic and out to memory, a slice at a time."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,8 +8,8 @@ from dataclasses import replace
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.emitters.body import Body
-from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, batch_offset
-from fuser.codegen.formats import FORMATS
+from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, batch_offset, numbers_of
+from fuser.codegen.formats import FORMATS, OPERAND_FORMATS
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import ceil_div
 from fuser.schedulers.matmul.footprint import WARP_ROWS, Slice
@@ -26,9 +27,9 @@ class Epilogue:
     ) -> None:
         self._k, self._p, self._batch = k, p, batch
         self._program, self._footprint = design.program, design.footprint
-        self._top, self._left = k.let("top", top), k.let("left", left)
+        self._top, self._left = top, left
         self._lane = k.let("lane", v.lane_index())
-        self._tensors = Tensors(k, p, design.program, batch)
+        self._tensors = Tensors(k, p, design.program.accesses, batch)
         # In a fragment, each row lies in four neighbouring lanes, two columns to a lane.
         teams = [k.constant("TEAM", Team.of(x, (8, 4), (1, 2), design.program.multiples)) for x in design.program.folds]
         self._body = Body(k, "epilogue", design.program.body, [x.dtype for x in design.program.writes], teams)
@@ -46,7 +47,7 @@ class Epilogue:
             self._load_ahead(self._footprint.slices_loaded(before=number))
             with self._k.scope(), self._sums(acc, number) as sums:
                 tiles = {x.name: self._input(x, number) for x in self._program.reads}
-                inputs = self._tensors.numbers | tiles | dict(zip(ACCUMULATORS, sums, strict=False))
+                inputs = numbers_of(self._p, self._program) | tiles | dict(zip(ACCUMULATORS, sums, strict=False))
                 region, writes = self._placed(self._layout(part), part.row, part.column, run=2), self._program.writes
                 place = region.layout, region.origin, self._tensors.extents
                 results = self._body(inputs, [f"{access.name}_tile" for access in writes], place)
@@ -55,8 +56,10 @@ class Epilogue:
     @contextmanager
     def _sums(self, acc: Value, number: int) -> Iterator[list[Value]]:
         """A slice of each product."""
-        part, columns = self._footprint.slices[number], self._footprint.consumer_tile[1]
-        yield [self._take(acc, part, i * columns) for i in range(self._footprint.demands.products)]
+        part, (rows, columns) = self._footprint.slices[number], self._footprint.consumer_tile
+        down, across = self._footprint.demands.counts
+        corners = itertools.product(range(0, down * rows, rows), range(0, across * columns, columns))
+        yield [self._take(acc, part._replace(row=part.row + i, column=part.column + j)) for i, j in corners]
 
     def _store(self, number: int, results: Mapping[Access, Value]) -> None:
         part = self._footprint.slices[number]
@@ -87,9 +90,8 @@ class Epilogue:
         tile = self._loaded[number][access] if access in self._loaded[number] else self._tensors.load(access, region)
         return v.trade_in_quads(tile, region.layout, self._layout(part)) if region.run > 2 else tile
 
-    def _take(self, whole: Value, part: Slice, shift: int = 0) -> Value:
-        first = part.column + shift
-        return v.take(whole, (part.row, part.row + WARP_ROWS), (first, first + part.width))
+    def _take(self, whole: Value, part: Slice) -> Value:
+        return v.take(whole, (part.row, part.row + WARP_ROWS), (part.column, part.column + part.width))
 
     def _layout(self, part: Slice) -> Value:
         return self._k.constant(f"SLICE_{part.width}", call(self._k.imported("fragment"), WARP_ROWS, part.width))
@@ -121,38 +123,50 @@ class HopperEpilogue(Epilogue):
 
     def finish_in(self, acc: Value, smem: Value, warp: Value) -> None:
         """`warp` counts from the first consumer's."""
-        k, footprint, blocks = self._k, self._footprint, self._footprint.schedule.split_k
+        k, footprint, is_divided = self._k, self._footprint, self._footprint.schedule.partial_sums > 1
         self._warp = warp
         self._buffers = k.let(
             "buffers", smem + footprint.buffers_offset + warp * (footprint.buffers * footprint.buffer_bytes)
         )
-        if blocks > 1:
-            k.comment("Every block leaves its sums where the ring was. Each then adds up and finishes some slices.")
-            self._posted = k.let("posted", smem + warp * (128 * footprint.accumulator_registers))
+        if is_divided:
+            k.comment("Every warp leaves its sums where the ring was. Each then adds up and finishes some slices.")
+            size = 128 * footprint.accumulator_registers
+            posted = k.let("posted", smem + warp * size)
+            self._first_posted = (
+                k.let("first_posted", smem + warp % self._warps * size) if footprint.schedule.k_groups > 1 else posted
+            )
             v.await_turn(1, WARPGROUP * footprint.schedule.consumers)
             for number in range(len(footprint.slices)):
                 with super()._sums(acc, number) as sums:
-                    for address, tile in zip(self._posts(number), sums, strict=True):
+                    for address, tile in zip(self._posts(posted, number), sums, strict=True):
                         v.post_sums(address, tile)
             v.cluster_sync()
         self.finish(acc)
-        if blocks > 1:
+        if is_divided:
             v.cluster_rendezvous()
 
-    def _posts(self, number: int) -> list[Value]:
+    @property
+    def _warps(self) -> int:
+        """How many warps hold the sums of one part of K."""
+        return 4 * self._footprint.schedule.consumers // self._footprint.schedule.k_groups
+
+    def _posts(self, start: Value, number: int) -> list[Value]:
         products, slices = self._footprint.demands.products, self._footprint.slices
         before = products * sum(part.width for part in slices[:number])
-        return [self._posted + 4 * WARP_ROWS * (before + i * slices[number].width) for i in range(products)]
+        return [start + 4 * WARP_ROWS * (before + i * slices[number].width) for i in range(products)]
 
     @contextmanager
     def _sums(self, acc: Value, number: int) -> Iterator[list[Value]]:
-        blocks, slices = self._footprint.schedule.split_k, self._footprint.slices
-        if blocks == 1:
+        footprint, s, warps = self._footprint, self._footprint.schedule, self._warps
+        if s.partial_sums == 1:
             with super()._sums(acc, number) as sums:
                 yield sums
-        else:
-            with self._k.when((self._warp * len(slices) + number) % blocks == v.block_index() % blocks):
-                yield [v.gather_sums(address, self._layout(slices[number]), blocks) for address in self._posts(number)]
+            return
+        own = v.block_index() % s.split_k * s.k_groups + self._warp // warps
+        with self._k.when((self._warp % warps * len(footprint.slices) + number) % s.partial_sums == own):
+            format, layout = OPERAND_FORMATS[footprint.demands.dtype].sums, self._layout(footprint.slices[number])
+            sources = s.split_k, s.k_groups, warps * 128 * footprint.accumulator_registers
+            yield [v.gather_sums(x, format, layout, *sources) for x in self._posts(self._first_posted, number)]
 
     def _store(self, number: int, results: Mapping[Access, Value]) -> None:
         footprint, part = self._footprint, self._footprint.slices[number]
@@ -185,4 +199,4 @@ class HopperEpilogue(Epilogue):
         """Slices take the buffers in turn, starting over with each tile. A block that splits K skips some."""
         count, buffers = len(self._footprint.slices), self._footprint.buffers
         previous = number - buffers if number >= buffers else range(number, count, buffers)[-1] - count
-        return 0 if self._footprint.schedule.split_k > 1 else number - previous - 1
+        return 0 if self._footprint.schedule.partial_sums > 1 else number - previous - 1

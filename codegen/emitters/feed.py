@@ -1,7 +1,7 @@
 """How a producer fetches one tensor's part of each stage by TMA."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fuser.codegen import vocabulary as v
@@ -55,11 +55,24 @@ class Feed:
         self.bytes = lines * (part.panels * part.tile.swizzle)
         """What lands in each block for one stage."""
 
-    def load(self, depth: Value, slot: Value, landed: Value, policy: Value) -> None:
+    def load(self, k_tile: Value, slot: Value, landed: Value, policy: Value) -> None:
         part, tile = self._part, self._part.tile
-        line, along = (self._index, depth) if tile.k_major else (depth, self._index)
-        with nullcontext() if self._needed is None else self._k.when(self._needed):
-            for panel in range(part.panels):
+        with self._when_needed():
+            for panel, at in enumerate(self._corners(k_tile)):
                 to = slot + (part.offset + panel * tile.panel_bytes) + self._first * tile.swizzle
-                at = along + panel * tile.panel_width, line + self._first, *self._matrix
                 v.tma_load(to, self._map, at, landed, policy, *self._receivers)
+
+    def prefetch(self, k_tile: Value) -> None:
+        with self._when_needed():
+            for at in self._corners(k_tile):
+                v.tma_prefetch(self._map, at)
+
+    def _when_needed(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._needed is None else self._k.when(self._needed)
+
+    def _corners(self, k_tile: Value) -> list[tuple[Value, ...]]:
+        tile = self._part.tile
+        line, along = (self._index, k_tile * tile.depth) if tile.k_major else (k_tile * tile.depth, self._index)
+        return [
+            (along + panel * tile.panel_width, line + self._first, *self._matrix) for panel in range(self._part.panels)
+        ]

@@ -1,17 +1,18 @@
 """The Hopper matmul kernel: persistent blocks, in which one thread feeds a ring by TMA and warpgroups multiply."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from fuser.codegen import vocabulary as v
-from fuser.codegen.builder import Builder, Value, call
+from fuser.codegen.builder import Builder, Value
 from fuser.codegen.emitters.epilogue import HopperEpilogue
 from fuser.codegen.emitters.feed import Feed
 from fuser.codegen.emitters.ring import BarrierRing
+from fuser.codegen.emitters.steps import Place, step_for
 from fuser.codegen.emitters.tensors import Parameters, clear_paddings
-from fuser.codegen.emitters.tiles import consumer_corner, locate, operand_tiles
-from fuser.codegen.formats import OPERAND_FORMATS
+from fuser.codegen.emitters.tiles import consumer_corner, locate
 from fuser.schedulers.matmul.footprint import WARP_ROWS
 from fuser.schedulers.matmul.hopper import WARPGROUP, HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
@@ -31,8 +32,8 @@ def emit_hopper(k: Builder, p: Parameters, design: MatmulDesign, tensor_maps: Se
         k.comment("The consumers: each warpgroup multiplies, then finishes its part of the tile.")
         if registers:
             v.grow_registers(registers[1])
-        clear_paddings(k, p, design.program, range(WARPGROUP, block.footprint.threads))
         block.consume()
+        clear_paddings(k, p, design.program, range(WARPGROUP, block.footprint.threads))
 
 
 class _Block:
@@ -61,7 +62,13 @@ class _Block:
             for name in tensor_maps:
                 v.prefetch_map(self.p[name])
         (v.cluster_rendezvous if self.schedule.multicast_size > 1 else v.block_sync)()
-        v.overlap_launches()
+        # With half an SM, threads have L2 fetch their first weights before they wait for the previous kernel.
+        (v.admit_next_kernel if self.schedule.half_sm else v.overlap_launches)()
+
+    @property
+    def first_k_tile(self) -> Any:
+        """Blocks that split K take equal numbers of stages. Whatever lies past K reads as zeros."""
+        return v.block_index() % self.schedule.split_k * self.p["k_tiles"] if self.schedule.split_k > 1 else 0
 
     def produce(self) -> None:
         k, p, schedule = self.k, self.p, self.schedule
@@ -74,53 +81,44 @@ class _Block:
                 for part, access in zip(self.footprint.parts, self.design.operands, strict=True)
             ]
             expected = k.let("expected", v.u32(sum(feed.bytes for feed in feeds)))
-            # Blocks that split K take equal numbers of stages. Whatever lies past K reads as zeros.
-            skipped = v.block_index() % schedule.split_k * p["k_tiles"] if schedule.split_k > 1 else 0
+            if schedule.half_sm:
+                with k.when(tile == self.first_tile), k.loop("k_tile", v.u32(0), p["warm_tiles"]) as k_tile:
+                    for feed in feeds[: self.footprint.demands.counts[0]]:
+                        feed.prefetch(self.first_k_tile + k_tile)
+                v.await_previous_kernel()
             with k.loop("k_tile", v.u32(0), p["k_tiles"]) as k_tile, self.ring.produce(expected) as (slot, landed):
-                depth = k.let("depth", (skipped + k_tile) * schedule.cta_tile[2])
                 for feed, part in zip(feeds, self.footprint.parts, strict=True):
-                    feed.load(depth, slot, landed, policies[part.side])
+                    feed.load(self.first_k_tile + k_tile, slot, landed, policies[part.side])
         if schedule.multicast_size > 1:
             self.ring.outlive_readers()
 
     def consume(self) -> None:
         k, p, footprint, ring = self.k, self.p, self.footprint, self.ring
-        shape, tiles = self.schedule.warp_tile[:2], operand_tiles(k, self.design)
-        mma = k.constant("MMA", call(k.imported("Wgmma"), OPERAND_FORMATS[footprint.demands.dtype], *shape, *tiles))
         group = k.let("group", self.warp // 4 - 1)
-        own = consumer_corner(self.design, group)
-        # A consumer's share of an operand starts at a whole line or a whole panel, so its offset is proportional.
-        offsets = [
-            start + index * (tile.offset(extent, 0) // extent)
-            for start, index, tile, extent in zip(
-                footprint.operand_offsets, own, footprint.operands, shape, strict=True
-            )
-        ]
-        first, step = self.first_tile, self.clusters
+        own, step = consumer_corner(self.design, group), step_for(k, p, self.design, group)
+        first, stride = self.first_tile, self.clusters
         if self.schedule.ping_pong:
-            first, step = first + group * step, 2 * step
+            first, stride = first + group * stride, 2 * stride
             ring.skip(group * p["k_tiles"])
 
-        with k.loop("tile", first, p["tiles"], step) as tile:
-            with self._turn(group, tile):
-                # The first stage overwrites the accumulator, which so needs no zeroing and is dead between tiles.
-                with ring.consume() as (slot, stage):
-                    acc = k.let("acc", v.wgmma_start(mma, *(slot + offset for offset in offsets)))
-                    held = k.let("held", stage)
-                k.comment("Under the first products: find the tile, and fetch what its epilogue reads.")
+        with k.loop("tile", first, p["tiles"], stride) as tile:
+
+            @functools.cache
+            def place() -> Place:
                 batch, top, left = locate(k, p, self.design, tile, self.place)
-                epilogue = HopperEpilogue(
-                    k, p, self.design, batch, top + own[0] + self.warp % 4 * WARP_ROWS, left + own[1]
-                )
-                k.comment("One stage's products are always in flight, so each stage is released a step late.")
-                with k.loop("k_tile", v.u32(1), p["k_tiles"]), ring.consume() as (slot, stage):
-                    k.assign(acc, v.wgmma(mma, acc, *(slot + offset for offset in offsets)))
-                    v.wgmma_retire_previous()
-                    ring.release(held)
-                    k.assign(held, stage)
-            total = k.let("total", v.wgmma_wait(acc))
-            ring.release(held)
-            epilogue.finish_in(total, self.smem, self.warp - 4)
+                top, left = k.let("top", top + own[0] + self.warp % 4 * WARP_ROWS), k.let("left", left + own[1])
+                return Place(batch, top, left, self.first_k_tile)
+
+            @functools.cache
+            def epilogue() -> HopperEpilogue:
+                return HopperEpilogue(k, p, self.design, *place()[:3])
+
+            with self._turn(group, tile):
+                finish = step.mainloop(ring, place, meanwhile=epilogue)
+            total = finish()
+            epilogue().finish_in(total, self.smem, self.warp - 4)
+        if self.schedule.half_sm:
+            v.await_previous_kernel()  # The next kernel only waits for this one, so this one must not end first.
         if footprint.mapped:
             v.await_stores(0)
 

@@ -61,7 +61,7 @@ class BarrierRing(Ring):
     def initialise(self) -> None:
         """One thread runs this, and the cluster must synchronise before anyone uses the ring."""
         # A multicast overwrites the stage in several blocks, so the producer hears from every block's readers.
-        readers = 4 * self._schedule.split[0] * self._schedule.split[1] * self._schedule.multicast_size
+        readers = 4 * self._schedule.consumers // (1 + self._schedule.ping_pong) * self._schedule.multicast_size
         v.barriers_init(self._full, self._stages, 1)
         v.barriers_init(self._empty, self._stages, readers)
         v.fence_barrier_init()

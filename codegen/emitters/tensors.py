@@ -1,7 +1,7 @@
 """A kernel's parameters, and the loads and stores that its threads make through them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,25 +67,36 @@ def clear_paddings(k: Builder, p: Parameters, program: TileProgram, threads: ran
             v.clear_padding(p[f"{access.name}_start"], byte, sizes, *tiling)
 
 
-class Tensors:
-    """The tensors and numbers of a tile program, at one place in the batch."""
+def numbers_of(p: Parameters, program: TileProgram) -> dict[str, Value]:
+    """The body's inputs that are single numbers."""
+    return {name: p[f"{name}_value"] for x in program.body.inputs if f"{(name := x.op.label)}_value" in p}
 
-    def __init__(self, k: Builder, p: Parameters, program: TileProgram, batch: Sequence[Value]) -> None:
-        self._k, self.extents = k, (p["rows"], p["columns"])
-        self.numbers = {name: p[f"{name}_value"] for x in program.body.inputs if f"{(name := x.op.label)}_value" in p}
-        self._matrices = {
-            x.name: matrix_of(k, p, x, batch) for x in (*program.reads, *program.writes) if f"{x.name}_start" in p
-        }
+
+class Tensors:
+    """Tensors that have the same rows and columns, at one place in the batch."""
+
+    def __init__(
+        self,
+        k: Builder,
+        p: Parameters,
+        accesses: Iterable[Access],
+        batch: Sequence[Value],
+        extents: Sequence[str] = ("rows", "columns"),
+    ) -> None:
+        self._k, self.extents = k, (p[extents[0]], p[extents[1]])
+        self._matrices = {x.name: matrix_of(k, p, x, batch) for x in accesses if f"{x.name}_start" in p}
 
     def load(self, access: Access, region: Region) -> Value:
+        return self._k.let(f"{access.name}_tile", self.loading(access, region))
+
+    def loading(self, access: Access, region: Region, once: bool = False) -> Value:
+        """The expression that loads a tile."""
         matrix, layout, vector = self._matrices[access.name], self.layout(access, region), _vector(access, region)
         if access.is_counter:
-            tile = v.positions(vector, matrix, layout, region.origin)
-        else:
-            down = math.gcd(access.vector_down, region.run_down)
-            load, vector = (v.load_down, down) if down > 1 else (v.load, vector)
-            tile = load(FORMATS[access.dtype], vector, matrix, layout, region.origin, self.extents)
-        return self._k.let(f"{access.name}_tile", tile)
+            return v.positions(vector, matrix, layout, region.origin)
+        down = math.gcd(access.vector_down, region.run_down)
+        load, vector = (v.load_down, down) if down > 1 else (v.load_once if once else v.load, vector)
+        return load(FORMATS[access.dtype], vector, matrix, layout, region.origin, self.extents)
 
     def prefetch(self, access: Access, region: Region) -> None:
         matrix, layout = self._matrices[access.name], self.layout(access, region)

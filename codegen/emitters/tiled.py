@@ -7,7 +7,7 @@ from dataclasses import replace
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.emitters.body import Body, combiner
-from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, clear_paddings, split_batch
+from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, clear_paddings, numbers_of, split_batch
 from fuser.codegen.formats import FORMATS, U32, Format
 from fuser.ir import Fusion, Node
 from fuser.ir.dtypes import compute_dtype
@@ -65,7 +65,8 @@ class _Kernel:
             for axis, name in enumerate(("row", "column"))
         )
         layout = k.constant("TILE", call(k.imported("strips"), schedule.threads, schedule.run, schedule.repeats))
-        self._k, self._program, self._tensors = k, program, Tensors(k, p, program, batch)
+        self._k, self._program, self._tensors = k, program, Tensors(k, p, program.accesses, batch)
+        self._numbers = numbers_of(p, program)
         self.region = Region(layout, (row, column), schedule.run, schedule.repeats[0])
         self.teams = [k.constant("TEAM", team) for team in design.teams]
 
@@ -95,7 +96,7 @@ class _Kernel:
             self._k, name, body, [*(x.dtype for x in writes), *(compute_dtype(x.dtype) for x in kept)], teams
         )
         labels = [*(f"{access.name}_tile" for access in writes), *["terms"] * len(kept)]
-        results = function(tensors.numbers | tiles | dict(known or {}), labels, self._place(region))
+        results = function(self._numbers | tiles | dict(known or {}), labels, self._place(region))
         for access, result in zip(writes, results, strict=False):
             tensors.store(access, result, region)
         return results[len(writes) :]

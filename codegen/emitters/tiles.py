@@ -28,7 +28,7 @@ def locate(
 def consumer_corner(design: MatmulDesign, consumer: Value) -> tuple[Any, Any]:
     """The first row and column of a consumer's part of the block's result."""
     (down, across), (rows, columns) = design.footprint.schedule.split, design.footprint.consumer_tile
-    return consumer % down * rows if down > 1 else 0, consumer // down * columns if across > 1 else 0
+    return consumer % down * rows if down > 1 else 0, consumer // down % across * columns if across > 1 else 0
 
 
 def operand_tiles(k: Builder, design: MatmulDesign) -> list[Value]:

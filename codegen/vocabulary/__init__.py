@@ -14,6 +14,15 @@ from fuser.codegen.vocabulary.codecs import (
     to_e2m1_stochastic,
 )
 from fuser.codegen.vocabulary.convert import CONVERSIONS
+from fuser.codegen.vocabulary.decoding import (
+    ByteDecoder,
+    MXFP4Decoder,
+    NVFP4Decoder,
+    PlainDecoder,
+    UInt4Decoder,
+    as_words,
+    at_full_scale,
+)
 from fuser.codegen.vocabulary.folds import fold, fold_own, fold_team, neutral
 from fuser.codegen.vocabulary.functions import (
     absolute,
@@ -49,11 +58,13 @@ from fuser.codegen.vocabulary.functions import (
     trunc,
     where,
 )
-from fuser.codegen.vocabulary.layout import fragment, in_blocks, strips
+from fuser.codegen.vocabulary.layout import Layout, fragment, in_blocks, runs, strips
 from fuser.codegen.vocabulary.memory import (
+    along,
     clear_padding,
     load,
     load_down,
+    load_once,
     positions,
     prefetch,
     share_row,
@@ -74,6 +85,8 @@ from fuser.codegen.vocabulary.shared import (
 )
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import (
+    admit_next_kernel,
+    await_previous_kernel,
     await_turn,
     block_count,
     block_index,
@@ -107,10 +120,20 @@ from fuser.codegen.vocabulary.tma import (
     prefetch_map,
     publish_to_tma,
     tma_load,
+    tma_prefetch,
     tma_store,
 )
-from fuser.codegen.vocabulary.warp_mma import Mma, mma_sync, mma_zeros, read_fragments
-from fuser.codegen.vocabulary.warpgroup_mma import Wgmma, wgmma, wgmma_retire_previous, wgmma_start, wgmma_wait
+from fuser.codegen.vocabulary.warp_mma import Mma, mma_decoded, mma_sync, read_fragments, zeros
+from fuser.codegen.vocabulary.warpgroup_mma import (
+    Decoding,
+    Wgmma,
+    wgmma,
+    wgmma_decoded,
+    wgmma_promoted,
+    wgmma_retire_previous,
+    wgmma_start,
+    wgmma_wait,
+)
 from fuser.ir.assembly import Tiling
 from fuser.schedulers.matmul.footprint import OperandTile, Part
 from fuser.schedulers.teams import Team

@@ -90,3 +90,8 @@ def strips(threads: tuple[int, int], run: int, repeats: tuple[int, int]) -> Layo
     """Neighbouring threads hold neighbouring runs. The origin of thread (i, j) is (i repeats[0], j run)."""
     step = threads[1] * run
     return Layout(tuple(range(repeats[0])), tuple(i * step + j for i in range(repeats[1]) for j in range(run)))
+
+
+def runs(rows: Sequence[int], run: int, count: int = 1) -> Layout:
+    """In each of these rows, `count` runs of columns. The three lanes beside this one hold the runs in between."""
+    return Layout(tuple(rows), tuple(4 * run * i + j for i in range(count) for j in range(run)))

@@ -12,7 +12,7 @@ from fuser.codegen.vocabulary.functions import where
 from fuser.codegen.vocabulary.layout import SCALAR, Layout, in_blocks
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import divide, lane_index, shuffle
-from fuser.codegen.vocabulary.tile import WORD, Tile, element_type, is_packed, llvm, pack, ptx, unpack
+from fuser.codegen.vocabulary.tile import WORD, Tile, element_type, instruction, is_packed, llvm, pack, ptx, unpack
 from fuser.ir.assembly import Tiling
 from fuser.ir.blocks import WHOLE
 
@@ -26,8 +26,18 @@ A `Tiling` in place of the column stride reorders the elements."""
 @primitive
 def load(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
     """Read this thread's elements, `vector` at a time. Those beyond `extents` read as zero."""
+    return _load("", format, vector, matrix, layout, origin, extents)
+
+
+@primitive
+def load_once(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
+    """As `load`, but it leaves L1 to what will be read again."""
+    return _load(".L1::no_allocate", format, vector, matrix, layout, origin, extents)
+
+
+def _load(hint: str, format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
     layout, bits = _varying(layout, matrix), vector * format.bits
-    text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p ld.global" + _width(bits) + " {{{out}}}, [{1}+{2}]; }}"
+    text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p ld.global" + hint + _width(bits) + " {{{out}}}, [{1}+{2}]; }}"
     words = []
     for inside, address, offset in accesses(format, vector, matrix, layout, origin, extents):
         zeros = [WORD(0)] * max(1, bits // 32)
@@ -92,6 +102,13 @@ def take(tile: Tile, rows: tuple[int, int], columns: tuple[int, int]) -> Tile:
     if is_packed(tile.format, whole):
         indices = [i // 2 for i in indices[::2]]
     return Tile(tile.format, part, [tile.registers[i] for i in indices])
+
+
+@primitive
+def along(axis: int, tile: Tile) -> Tile:
+    """A tile of one column, as a value for each row (axis 0) or for each column (axis 1) of another."""
+    layout = in_blocks(tile.layout, (tile.layout.block[0], WHOLE))
+    return Tile.of(tile.format, layout.transposed if axis else layout, tile.elements())
 
 
 @primitive
@@ -207,11 +224,15 @@ def accesses(
     always = Tile.constant(PRED, True)
     for row in layout.rows or (0,):
         row_inside = rows_left > row * height if layout.rows else always
-        start = corner + row * format.bytes * row_stride
+        start, reached = corner + row * format.bytes * row_stride, 0
         for column in (layout.columns or (0,))[::vector]:
             inside = convert(U32, row_inside & (columns_left > column * width) if layout.columns else row_inside)
             if isinstance(column_stride, Tiling):
                 yield inside, address + _offset(matrix, top + row, left + column) * format.bytes, 0
                 continue
-            step = column * format.bytes * column_stride
-            yield (inside, start, step) if isinstance(step, int) else (inside, start + step, 0)
+            if isinstance(column_stride, int):
+                yield inside, start, column * format.bytes * column_stride
+            else:  # Stepping on from the last address keeps ptxas from holding every column's offset in a register.
+                step = convert(I64, column_stride * ((column - reached) * format.bytes))
+                start, reached = instruction("add.s64", start, step) if column else start, column
+                yield inside, start, 0

@@ -15,11 +15,12 @@ from numba.cuda.extending import register_model, typeof_impl
 from numba.cuda.typing.templates import AbstractTemplate, infer_global, signature
 
 from fuser.codegen.formats import PRED, Format
+from fuser.codegen.vocabulary.decoding import Decoder
 from fuser.codegen.vocabulary.layout import SCALAR, Layout
 from fuser.codegen.vocabulary.staging import Primitive
 from fuser.codegen.vocabulary.tile import WORD, Registers, Tile, compiling_for, element_type, is_packed, lowering
 from fuser.codegen.vocabulary.warp_mma import Mma
-from fuser.codegen.vocabulary.warpgroup_mma import Wgmma
+from fuser.codegen.vocabulary.warpgroup_mma import Decoding, Wgmma
 from fuser.ir.assembly import Tiling
 from fuser.schedulers.matmul.footprint import Part
 from fuser.schedulers.target import Target
@@ -74,7 +75,7 @@ class _RegistersModel(models.PrimitiveModel):
 
 register_model(StaticType)(models.OpaqueModel)
 lower_constant(StaticType)(lambda context, *_: context.get_dummy_value())
-for _kind in (Format, Layout, Mma, Part, Team, Tiling, Wgmma, Primitive):
+for _kind in (Decoder, Decoding, Format, Layout, Mma, Part, Team, Tiling, Wgmma, Primitive):
     typeof_impl.register(_kind)(lambda value, _: StaticType(value))
 
 

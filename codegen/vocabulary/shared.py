@@ -6,14 +6,14 @@ from typing import Any
 
 from llvmlite import ir
 
-from fuser.codegen.formats import F32, I32, Format
+from fuser.codegen.formats import I32, Format
 from fuser.codegen.vocabulary.convert import convert
-from fuser.codegen.vocabulary.functions import maximum, minimum, where
+from fuser.codegen.vocabulary.functions import add, maximum, minimum, where
 from fuser.codegen.vocabulary.layout import Layout
 from fuser.codegen.vocabulary.memory import Matrix, Pair, accesses, load, tile_of, words_of
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index, thread_index
-from fuser.codegen.vocabulary.tile import WORD, Tile, llvm, ptx
+from fuser.codegen.vocabulary.tile import WORD, Tile, element_type, ptx
 from fuser.schedulers.matmul.footprint import Part
 from fuser.schedulers.matmul.hopper import store_swizzle
 
@@ -131,18 +131,23 @@ def await_copies(pending: int) -> None:
 
 @primitive
 def post_sums(address: Tile, sums: Tile) -> None:
-    """Leave a warp's fp32 sums in shared memory, four to a lane in every 512 bytes, for `gather_sums`."""
+    """Leave a warp's sums in shared memory, four to a lane in every 512 bytes, for `gather_sums`."""
     for i in range(0, len(sums.registers), 4):
-        ptx("st.shared.v4.f32 [{0}+{1}], {{{2}}};", address + lane_index() * 16, 128 * i, sums.registers[i : i + 4])
+        ptx("st.shared.v4.b32 [{0}+{1}], {{{2}}};", address + lane_index() * 16, 128 * i, sums.registers[i : i + 4])
 
 
 @primitive
-def gather_sums(address: Tile, layout: Layout, blocks: int) -> Tile:
-    """Add up what the same lane of each block in the cluster has posted, in the order of their ranks."""
+def gather_sums(address: Tile, format: Format, layout: Layout, blocks: int, warps: int, apart: int) -> Tile:
+    """Add up what the same lane has posted in `warps` places `apart`, in each block of the cluster, in a fixed order."""
     own = address + lane_index() * 16
-    remotes = [Tile.from_ptx("mapa.shared::cluster.u32 {out}, {0}, {1};", own, rank) for rank in range(blocks)]
-    text, totals = "ld.shared::cluster.v4.f32 {{{out}}}, [{0}+{1}];", []
+    remote = "mapa.shared::cluster.u32 {out}, {0}, {1};"
+    starts = [Tile.from_ptx(remote, own, rank) for rank in range(blocks)] if blocks > 1 else [own]
+    text, totals = f"ld.shared{'::cluster' * (blocks > 1)}.v4.b32 " + "{{{out}}}, [{0}+{1}];", []
     for i in range(0, len(layout.positions), 4):
-        parts = [ptx(text, remote, 128 * i, returns=[ir.FloatType()] * 4) for remote in remotes]
-        totals += [reduce(llvm().fadd, terms) for terms in zip(*parts, strict=True)]
-    return Tile(F32, layout, totals)
+        parts = [
+            ptx(text, start, 128 * i + n * apart, returns=[element_type(format)] * 4)
+            for start in starts
+            for n in range(warps)
+        ]
+        totals += reduce(add, (Tile(format, Layout(None, (0, 1, 2, 3)), part) for part in parts)).registers
+    return Tile(format, layout, totals)

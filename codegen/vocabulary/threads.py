@@ -141,9 +141,21 @@ def give_turn(barrier: Tile | int, threads: int) -> None:
 
 
 @primitive
+def await_previous_kernel() -> None:
+    """Until this, a kernel that started early must not read or write global memory."""
+    ptx("griddepcontrol.wait;")
+
+
+@primitive
+def admit_next_kernel() -> None:
+    """Once every block has said so, the next kernel's blocks may start wherever there is room."""
+    ptx("griddepcontrol.launch_dependents;")
+
+
+@primitive
 def overlap_launches() -> None:
-    """Wait until the previous kernel's writes are visible, and let the next kernel start setting itself up."""
-    ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+    await_previous_kernel()
+    admit_next_kernel()
 
 
 @primitive

@@ -72,6 +72,11 @@ def tma_load(
 
 
 @primitive
+def tma_prefetch(tensor_map: Tile, at: Sequence[Tile]) -> None:
+    ptx(f"cp.async.bulk.prefetch.tensor.{len(at)}d.L2.global" + " [{0}, {{{1}}}];", tensor_map, at)
+
+
+@primitive
 def tma_store(tensor_map: Tile, at: Sequence[Tile], source: Tile) -> None:
     name = f"cp.async.bulk.tensor.{len(at)}d.global.shared::cta.bulk_group"
     ptx(name + " [{0}, {{{1}}}], [{2}];", tensor_map, at, source)

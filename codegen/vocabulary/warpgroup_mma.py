@@ -1,14 +1,20 @@
 """Hopper's asynchronous warpgroup matrix multiply."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 from llvmlite import ir
 
-from fuser.codegen.formats import F32, U64, Format
+from fuser.codegen.formats import F32, U32, U64, Format
 from fuser.codegen.vocabulary.convert import convert
-from fuser.codegen.vocabulary.layout import Layout, fragment
+from fuser.codegen.vocabulary.decoding import Decoder, Groups
+from fuser.codegen.vocabulary.layout import SCALAR, Layout, fragment
+from fuser.codegen.vocabulary.shared import swizzled
 from fuser.codegen.vocabulary.staging import primitive
-from fuser.codegen.vocabulary.tile import Registers, Tile, ptx
+from fuser.codegen.vocabulary.threads import lane_index, thread_index
+from fuser.codegen.vocabulary.tile import WORD, Registers, Tile, element_type, llvm, ptx
 from fuser.schedulers.matmul.footprint import OperandTile
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
@@ -20,32 +26,34 @@ class Pending(Registers):
 
 @dataclass(frozen=True)
 class Wgmma:
-    """One warpgroup's product for one stage: `rows` x `columns` of the operand tiles `a` and `b`."""
+    """One warpgroup's product for one stage: `columns` of the tile `b`, by 64 rows of `a` from each of `tops`."""
 
     format: Format
-    rows: int
+    tops: tuple[int, ...]
     columns: int
+    depth: int
     a: OperandTile
     b: OperandTile
 
     def __post_init__(self) -> None:
         untransposable = self.format.bits != 16 and not (self.a.k_major and self.b.k_major)
-        if untransposable or self.rows % 64 or self.columns % 8 or self.columns > 256 or self.a.depth != self.b.depth:
+        if untransposable or self.columns % 8 or self.columns > 256 or self.depth % self.step:
             raise ValueError(f"wgmma cannot compute {self}")
 
     @property
     def layout(self) -> Layout:
-        return fragment(self.rows, self.columns)
+        return fragment(64 * len(self.tops), self.columns)
 
     @property
-    def depth(self) -> int:
+    def step(self) -> int:
         """One instruction multiplies 32 bytes of K."""
         return 32 // self.format.bytes
 
-    def text(self, accumulate: bool) -> str:
-        shape, types = f"m64n{self.columns}k{self.depth}", f"f32.{self.format.name}.{self.format.name}"
-        transposes = f", {int(not self.a.k_major)}, {int(not self.b.k_major)}" if self.format.bits == 16 else ""
-        operands = f"{{{{{{out}}}}}}, {{0}}, {{1}}, {int(accumulate)}, 1, 1{transposes}"
+    def text(self, accumulate: bool, a_in_registers: bool) -> str:
+        format, transposes = self.format, [int(not self.a.k_major), int(not self.b.k_major)][a_in_registers:]
+        shape, types = f"m64n{self.columns}k{self.step}", f"{format.sums.suffix}.{format.suffix}.{format.suffix}"
+        options = [int(accumulate), *[1, 1] * (format.sums == F32), *transposes * (format.bits == 16)]
+        operands = f"{{{{{{out}}}}}}, {'{{{0}}}' if a_in_registers else '{0}'}, {{1}}, {', '.join(map(str, options))}"
         return f"wgmma.mma_async.sync.aligned.{shape}.{types} {operands};"
 
 
@@ -74,22 +82,116 @@ def wgmma_wait(acc: Pending) -> Tile:
     return Tile(acc.format, acc.layout, ptx("wgmma.wait_group.sync.aligned 0;", returns=kinds, tied=acc.registers))
 
 
+@primitive
+def wgmma_promoted(mma: Wgmma, total: Tile, a: Tile, b: Tile, scales: Sequence[Tile], extents: tuple[int, int]) -> Tile:
+    """Add the product of two FP8 tiles to an fp32 total. Each part of it of these extents has one tile of `scales`.
+
+    One set of registers serves for each 64 rows of each part in turn. The other consumers keep the tensor cores busy.
+    """
+    totals, (height, width) = dict(zip(total.layout.positions, total.registers, strict=True)), extents
+    for (number, top), left in itertools.product(enumerate(mma.tops), range(0, mma.columns, width)):
+        product = wgmma_wait(_issue(replace(mma, tops=(top,), columns=width), [], a, b + mma.b.offset(left, 0)))
+        for (row, column), value in zip(product.layout.positions, product.registers, strict=True):
+            at = 64 * number + row, left + column
+            own, scale = Layout((at[0] % height,), (column,)), scales[at[0] // height + left // width]
+            scaled = llvm().fmul(value, scale.registers[own.indices_in(scale.layout)[0]])
+            totals[at] = llvm().fadd(totals[at], scaled)
+    return Tile(F32, total.layout, list(totals.values()))
+
+
 def _issue(mma: Wgmma, registers: list[ir.Value], a: Tile, b: Tile) -> Pending:
-    # Within each 64 rows, the instruction lists registers by group of 8 columns, then by row, then by column.
-    positions = mma.layout.positions
-    held = dict(zip(positions, registers, strict=False))
-    order = sorted(positions, key=lambda at: (at[0] // 64, at[1] // 8, at))
-    count = mma.columns // 2
-    ptx("wgmma.fence.sync.aligned;")
-    for k in range(0, mma.a.depth, mma.depth):
-        for top in range(0, mma.rows, 64):
-            own = order[top // 64 * count :][:count]
-            tied = [held[at] for at in own if at in held]
-            descriptors = _descriptor(mma.a, a, top, k), _descriptor(mma.b, b, 0, k)
-            results = ptx(mma.text(accumulate=bool(tied)), *descriptors, returns=[ir.FloatType()] * count, tied=tied)
-            held.update(zip(own, results, strict=True))
-    ptx("wgmma.commit_group.sync.aligned;")
-    return Pending(F32, mma.layout, [held[at] for at in positions])
+    sums = _Sums(mma, registers)
+    with sums.batch():
+        for k in range(0, mma.depth, mma.step):
+            for number, top in enumerate(mma.tops):
+                sums.add(number, _descriptor(mma.a, a, top, k), _descriptor(mma.b, b, 0, k))
+    return sums.pending
+
+
+class _Sums:
+    """An accumulator's registers while instructions are being issued. The first instruction on each overwrites it."""
+
+    def __init__(self, mma: Wgmma, registers: Sequence[ir.Value]) -> None:
+        self._mma, self._held = mma, dict(zip(mma.layout.positions, registers, strict=False))
+        # Within each 64 rows, the instruction lists registers by group of 8 columns, then by row, then by column.
+        self._order = sorted(mma.layout.positions, key=lambda at: (at[0] // 64, at[1] // 8, at))
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        ptx("wgmma.fence.sync.aligned;")
+        yield
+        ptx("wgmma.commit_group.sync.aligned;")
+
+    def add(self, number: int, a: Tile | list[Tile], b: Tile) -> None:
+        """One instruction on the n-th 64 rows. A is a descriptor, or four registers."""
+        mma, count = self._mma, self._mma.columns // 2
+        own = self._order[number * count :][:count]
+        tied = [self._held[at] for at in own if at in self._held]
+        text, kinds = mma.text(bool(tied), isinstance(a, list)), [element_type(mma.format.sums)] * count
+        self._held.update(zip(own, ptx(text, a, b, returns=kinds, tied=tied), strict=True))
+
+    @property
+    def pending(self) -> Pending:
+        layout = self._mma.layout
+        return Pending(self._mma.format.sums, layout, [self._held[at] for at in layout.positions])
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a warpgroup decodes A: `depth` of K at a time, with each lane holding the groups for a `share` of a stage."""
+
+    decoder: Decoder
+    depth: int
+    share: int
+
+
+@primitive
+def wgmma_decoded(
+    mma: Wgmma, decoding: Decoding, a: Tile, b: Tile, factors: Sequence[Sequence[Tile]], acc: Pending | None = None
+) -> Pending:
+    """As `wgmma` or `wgmma_start`, where A is a tile of codes, made of one part for each of `factors`.
+
+    B must keep its order along K, so each lane reads all of its rows' codes and picks out its own pairs. Afterwards
+    only the last `depth` of products may still be in flight.
+    """
+    decoder, tile, sums = decoding.decoder, mma.a, _Sums(mma, acc.registers if acc else [])
+    groups, per_part = [Groups(decoder, own, decoding.share) for own in factors], len(mma.tops) // len(factors)
+    own_line = thread_index() // 32 % 4 * 16 + lane_index() // 4
+    start, index, size = swizzled(a + own_line * tile.swizzle, tile.swizzle), lane_index() % 4, decoder.bits // 4
+
+    def read(first: int) -> dict[int, list[Tile]]:
+        """Each row's words from depth `first`."""
+        rows: dict[int, list[Tile]] = {top + half: [] for top in mma.tops for half in (0, 8)}
+        for row, position in itertools.product(
+            rows, range(first * size // 2, (first + decoding.depth) * size // 2, 16)
+        ):
+            within = position % tile.panel_width
+            text, offset = "ld.shared.v4.b32 {{{out}}}, [{0}+{1}];", tile.offset(row, position - within)
+            rows[row] += [Tile(U32, SCALAR, [x]) for x in ptx(text, start ^ within, offset, returns=[WORD] * 4)]
+        return rows
+
+    def fragment_of(words: dict[int, list[Tile]], number: int, first: int, k: int) -> list[Tile]:
+        part, within = divmod(number, per_part)
+        return [
+            decoder.pair(
+                words[mma.tops[number] + half][eight * size :][:size],
+                index,
+                *groups[part].at(64 * within + half, first + 8 * eight),
+            )
+            for eight in (k // 8, k // 8 + 1)
+            for half in (0, 8)
+        ]
+
+    upcoming = read(0)
+    for first in range(0, mma.depth, decoding.depth):
+        words, upcoming = upcoming, read(first + decoding.depth) if first + decoding.depth < mma.depth else {}
+        places = list(itertools.product(range(0, decoding.depth, mma.step), range(len(mma.tops))))
+        fragments = [fragment_of(words, number, first, k) for k, number in places]
+        with sums.batch():
+            for (k, number), registers in zip(places, fragments, strict=True):
+                sums.add(number, registers, _descriptor(mma.b, b, 0, first + k))
+        wgmma_retire_previous()
+    return sums.pending
 
 
 def _descriptor(tile: OperandTile, address: Tile, index: int, k: int) -> Tile:

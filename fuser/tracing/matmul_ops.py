@@ -9,6 +9,7 @@ import torch
 
 from fuser.ir import Node, build
 from fuser.ir.build import Operand, elementwise
+from fuser.ir.dtypes import FLOATS
 from fuser.ir.errors import IRError, TraceError
 from fuser.tracing.elementwise_ops import add, mul, scaled, where
 from fuser.tracing.layout_ops import transpose
@@ -32,7 +33,7 @@ def contract(a: Node, a_axes: Labels, b: Node, b_axes: Labels, kept: Labels, dty
 
     if len(every) == len(kept):
         return mul(aligned(a, a_axes), aligned(b, b_axes))
-    if a.dtype != b.dtype or not a.dtype.is_floating_point:
+    if a.dtype != b.dtype or not (dtype or a.dtype in FLOATS):
         raise IRError(f"a matmul needs two operands of one floating-point dtype, but got {a} and {b}")
     return build.fused_multiply_sum(
         aligned(a, a_axes), aligned(b, b_axes), range(len(kept), len(every)), dtype or a.dtype
@@ -94,6 +95,7 @@ for _name, _ranks in {"addmm": (2, 2), "baddbmm": (3, 3)}.items():
     products(_name)(partial(_add_product, _name, _ranks))
 lowers("mv", autocast=to_lower_on_cuda)(lambda input, vec: _of_ranks("mv", (2, 1), input, vec))
 lowers("addmv", autocast=to_lower_on_cuda)(partial(_add_product, "addmv", (2, 1)))
+lowers("_int_mm")(lambda input, mat2: _of_ranks("_int_mm", (2, 2), input, mat2, torch.int32))
 lowers("dot")(lambda input, tensor: _of_ranks("dot", (1, 1), input, tensor))
 lowers("outer")(lambda input, vec2: contract(input, "i", vec2, "j", "ij"))
 

@@ -3,15 +3,14 @@
 import itertools
 from collections.abc import Iterator
 
+import torch
+
 from fuser.ir.dtypes import HALF, dtype_name
 from fuser.schedulers.choice import fill
 from fuser.schedulers.matmul.footprint import REGISTER_FILE, SPARE_REGISTERS, Demands, Footprint, Part
 from fuser.schedulers.matmul.schedule import MatmulSchedule, divisions
 from fuser.schedulers.segment import ALIGNMENT
 from fuser.schedulers.teams import WARP
-
-INSTRUCTIONS = ((16, 16, 16), (16, 8, 16))
-"""nvFuser calls a pair of m16n8k16 instructions 16 x 16 x 16. Both names give the same code."""
 
 _WARP_TILES = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 32), (16, 16))
 _SPLITS = ((2, 2), (4, 2), (2, 4), (1, 4), (4, 1), (1, 2), (2, 1), (1, 1))
@@ -24,33 +23,36 @@ class AmpereFootprint(Footprint):
 
     @classmethod
     def schedules(cls, pins: MatmulSchedule, demands: Demands) -> Iterator[MatmulSchedule]:
+        unit = 32 // demands.dtype.itemsize
         if pins.cta_tile:
             tiles = divisions(pins, _SPLITS)
         else:
             width = demands.group * demands.products
             shapes, count = (_WARP_TILES, 4) if width <= 64 else (((32, width), (16, width)), 5)
-            warps = [pins.warp_tile] if pins.warp_tile else [(m, n, k) for m, n in shapes for k in (32, 64)]
+            warps = [pins.warp_tile] if pins.warp_tile else [(m, n, k * unit) for m, n in shapes for k in (2, 4)]
             tiles = [((m * i, n * j, k), (m, n, k)) for (m, n, k), (i, j) in itertools.product(warps, _SPLITS[:count])]
         for cta, warp in tiles:
             yield fill(
                 pins,
                 cta_tile=cta,
                 warp_tile=warp,
-                instruction_tile=INSTRUCTIONS[0],
+                instruction_tile=(16, 16, unit),
                 cluster=(1, 1),
                 ping_pong=False,
                 split_k=1,
                 swap=demands.swapped,
                 async_loads=True,
                 double_buffer_reads=True,
+                half_sm=False,
             )
 
     def instruction_fault(self) -> str | None:
-        s = self.schedule
-        if s.instruction_tile not in INSTRUCTIONS:
-            return f"mma.sync computes {INSTRUCTIONS[0]} or {INSTRUCTIONS[1]}, not {s.instruction_tile}"
-        if self.demands.dtype not in HALF:
-            return f"mma.sync kernels take float16 and bfloat16 operands, not {dtype_name(self.demands.dtype)}"
+        """nvFuser calls a pair of m16n8k16 instructions 16 x 16 x 16. Both names give the same code."""
+        s, dtype = self.schedule, self.demands.dtype
+        if dtype not in (*HALF, torch.int8) or self.demands.decoded:
+            return f"mma.sync matmuls take float16, bfloat16 and int8 operands, not {self.demands.decoded or dtype_name(dtype)}"
+        if s.instruction_tile not in (shapes := [(16, n, 32 // dtype.itemsize) for n in (16, 8)]):
+            return f"mma.sync computes {shapes[0]} or {shapes[1]}, not {s.instruction_tile}"
         if s.warp_tile[0] % 16 or s.warp_tile[1] % 16:
             return f"a warp tile's M and N must be multiples of 16, not {s.warp_tile}"
         return None
@@ -59,6 +61,8 @@ class AmpereFootprint(Footprint):
         s = self.schedule
         if s.cluster_size > 1 or s.ping_pong:
             return "clusters, split-K and ping-pong belong to wgmma kernels (sm_90a), not to mma.sync ones (sm_80)"
+        if s.k_groups > 1 or s.half_sm or self.demands.counts[0] > 1:
+            return "mma.sync kernels neither divide K between warps, nor keep to half an SM, nor swap two products"
         if self.threads > 1024:
             return f"CTA tile {s.cta_tile} needs {s.consumers} warps of {s.warp_tile}; a block has room for 32"
         return None

@@ -19,6 +19,8 @@ Array: TypeAlias = NDArray[np.float64]
 BOUNDS = ("the tensor cores", "L2", "latency", "memory")
 CALIBRATED_SMS = 132
 """Other cards are taken to have L2 bandwidth in proportion to their SMs."""
+WARM_BYTES = 96 * 1024
+"""What a block that starts early has L2 fetch. All of them together must not push out the running kernel's."""
 BRIEF = 4
 """An operand counts as read once if each element's readers lie within this fraction of a wave of each other."""
 
@@ -51,6 +53,7 @@ class Features(NamedTuple):
     m: Any
     n: Any
     k: Any
+    rows: Any
     columns: Any
     warp_m: Any
     warp_n: Any
@@ -63,18 +66,22 @@ class Features(NamedTuple):
     streamed: Any
     scattered: Any
     transposed: Any
+    k_groups: Any
+    half_sm: Any
 
     @classmethod
     def of(cls, footprint: Footprint) -> "Features":
         s, (a, b) = footprint.schedule, footprint.operands
         return cls(
-            *(*s.cta_tile, footprint.result_tile[1], *s.warp_tile[:2], s.consumers, s.ping_pong, s.stages),
+            *(*s.cta_tile, *footprint.result_tile, *s.warp_tile[:2], s.consumers, s.ping_pong, s.stages),
             a_bytes=a.bytes,
             b_bytes=b.bytes,
             slices=len(footprint.slices),
             streamed=len(footprint.streamed),
             scattered=sum(x not in footprint.staged and x.vector == 1 for x in footprint.demands.full),
             transposed=sum(x.column_stride != 1 for x in footprint.staged),
+            k_groups=s.k_groups,
+            half_sm=s.half_sm,
         )
 
 
@@ -105,14 +112,14 @@ class CostModel:
     def estimate(self, work: Work, rates: Rates = RATES) -> tuple[Array, NDArray[np.intp]]:
         """Each schedule's time in microseconds, and the index in `BOUNDS` of what bounds its first wave."""
         t, target, size = self._tiles, self._target, self._down * self._across * self._split
-        down, across = np.ceil(work.m / (t.m * self._down)), np.ceil(work.n / (t.columns * self._across))
+        down, across = np.ceil(work.m / (t.rows * self._down)), np.ceil(work.n / (t.columns * self._across))
         clusters, steps = work.batch * down * across, np.ceil(work.k / (t.k * self._split))
         # Blocks of an mma.sync kernel that share an SM take turns at everything but waiting.
         slots = self._at_once if self._uses_wgmma else target.sms
         waves = np.ceil(clusters / slots)
         latency = rates.latency / (t.stages - 1) * np.ceil(clusters / self._at_once) / waves
 
-        filled = work.m / (down * t.m * self._down), work.n / (across * t.columns * self._across)
+        filled = work.m / (down * t.rows * self._down), work.n / (across * t.columns * self._across)
         issued, served = self._fetch(work, rates, filled)
         result_bytes = work.batch * work.m * work.n * sum(x.dtype.itemsize for x in self.demands.full)
         # The last wave's results drain after its mainloop. Earlier ones compete with the operands.
@@ -145,6 +152,10 @@ class CostModel:
         (full_wave, costs), (last_wave, _) = wave(np.minimum(clusters, slots)), wave(last)
         tail = t.ping_pong * rates.last_turn * epilogue + rates.drain_byte * result_bytes * last / clusters
         clocks = rates.launch + rates.cluster_launch * np.log2(size) + (waves - 1) * full_wave + last_wave + tail
+        # Such a kernel usually follows another like it, under which it starts and has its first stages fetched.
+        early = np.minimum(WARM_BYTES / t.a_bytes, steps) * memory * np.minimum(clusters, slots)
+        clocks -= t.half_sm * (rates.early_start + rates.early_fetch * early)
+        clocks += t.half_sm * rates.crowding * (size > 2)
         return clocks / target.clock * 1e6, np.argmax(costs, axis=0)
 
     def _products(self, rates: Rates) -> Array:
@@ -153,6 +164,18 @@ class CostModel:
         multiply = rates.multiply * t.m * t.n * t.k * size / self._target.flops_per_clock
         height = 64 if self._uses_wgmma else t.warp_m
         read = t.m * t.n / (height * t.warp_n) * (height + t.warp_n) * t.k * size
+        if self.demands.decoded:  # Consumers take turns at decoding, and each waits for its own products too.
+            decode = (rates.decode_4 if self.demands.bits[0] == 4 else rates.decode_8) * t.m * t.k
+            decode += rates.decode_step * t.consumers
+            return overlap(
+                [multiply * rates.decoded_multiply, decode * (1 + rates.decode_alone / t.consumers)],
+                rates.decode_sharpness,
+            )
+        if self.demands.is_promoted:  # Each consumer adds up its products while the others' are made.
+            own = (multiply + rates.promote * t.m * t.n + rates.promote_step * t.m / 64) / np.where(
+                t.ping_pong, 1, t.consumers
+            )
+            multiply = overlap([multiply, own], rates.promote_sharpness)
         if self._uses_wgmma:
             return overlap([multiply, rates.shared_byte * read], 4) * (1 + rates.shallow * (t.stages < 4))
         return multiply + rates.sync_shared_byte * read + rates.sync_step
@@ -179,7 +202,7 @@ class CostModel:
 
     def _width(self, side: int) -> NDArray[np.int64]:
         """The bytes that a tile spans along M or N."""
-        return (self._tiles.columns if side else self._tiles.m) * self.demands.dtype.itemsize
+        return (self._tiles.columns if side else self._tiles.rows) * self.demands.dtype.itemsize
 
     def _alignment(self, work: Work, side: int) -> NDArray[np.int64]:
         """Of the lines that the tiles fetch."""
@@ -196,9 +219,11 @@ class CostModel:
         per_element = rates.store + rates.store_64 * (alignment < CACHE_LINE) + rates.store_16 * (alignment < 32)
         per_element += rates.store_transposed * t.transposed + work.instructions
         per_element += rates.stream * t.streamed + rates.scattered * t.scattered
-        own = (t.slices * rates.slice + per_thread * sharing * per_element) / self._split
-        exchange = rates.exchange + rates.exchange_byte * 4 * t.m * t.n + rates.exchange_block * self._split
-        return rates.tile + own + (self._split > 1) * exchange
+        own = (t.slices * rates.slice + per_thread * sharing * per_element) / (self._split * t.k_groups)
+        exchange = (
+            rates.exchange + rates.exchange_byte * 4 * t.m * t.n * t.k_groups + rates.exchange_block * self._split
+        )
+        return rates.tile + own + (self._split * t.k_groups > 1) * exchange
 
 
 def cluster_counts(footprint: Footprint, m: int, n: int) -> tuple[int, int]:

@@ -11,6 +11,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
+from fuser.ir.dtypes import FP8S
+from fuser.ir.quantization import Grouped, QuantizedFormat
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import Refusal, ceil_div, next_power_of_two, round_up
 from fuser.schedulers.matmul.schedule import MatmulSchedule
@@ -33,7 +35,7 @@ class OperandTile:
     extent: int
     """The size along M or N."""
     depth: int
-    """The size along K."""
+    """The size along K. 4-bit codes count in bytes."""
     k_major: bool
     element_bytes: int = 2
 
@@ -119,9 +121,10 @@ class Demands:
     """The facts about a matmul, other than its sizes, that decide which schedules are legal."""
 
     dtype: torch.dtype
+    """What the tensor cores multiply."""
     k_major: tuple[bool, ...]
     products: int
-    """How many B operands share A. Their tiles lie side by side, and count together in a schedule's N."""
+    """How many operands share the other. Their tiles lie side by side, and count together in a schedule's sizes."""
     swapped: bool
     reads: tuple[Access, ...]
     writes: tuple[Access, ...]
@@ -129,6 +132,29 @@ class Demands:
     """The writes that a tensor map can describe."""
     group: int
     """The most neighbouring columns that the epilogue reduces, or that share a scale."""
+    decoded: QuantizedFormat | None
+    """The format of A, if its codes are decoded in registers."""
+    factors: tuple[tuple[Access, ...], ...]
+    """For each operand, the scales and zero points that change along K."""
+
+    @property
+    def counts(self) -> tuple[int, int]:
+        """How many operands there are on A's side and on B's."""
+        return (self.products, 1) if self.swapped else (1, self.products)
+
+    @property
+    def sides(self) -> list[int]:
+        return [side for side, count in enumerate(self.counts) for _ in range(count)]
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        """Of an element of A and of B, in memory."""
+        own = 8 * self.dtype.itemsize
+        return (4 if isinstance(self.decoded, Grouped) else 8) if self.decoded else own, own
+
+    @property
+    def is_promoted(self) -> bool:
+        return self.dtype in FP8S
 
     @cached_property
     def full(self) -> list[Access]:
@@ -190,6 +216,15 @@ class Footprint(ABC):
     def blocks_per_sm(self) -> int:
         return 1
 
+    @property
+    def shared_limit(self) -> int:
+        return self.target.shared_bytes
+
+    @property
+    def depths(self) -> list[int]:
+        """What a CTA tile's K may be."""
+        return [size // self.demands.dtype.itemsize for size in (32, 64, 128, 256, 384, 512)]
+
     @cached_property
     def staged(self) -> tuple[Access, ...]:
         """The results that leave through shared memory. Threads store the others straight from their registers."""
@@ -214,12 +249,11 @@ class Footprint(ABC):
         yield self._with_stages._memory_fault()
 
     def _tile_fault(self) -> str | None:
-        cta, warp, products = self.schedule.cta_tile, self.schedule.warp_tile, self.demands.products
-        if cta[0] % warp[0] or cta[1] % warp[1] or cta[2] != warp[2]:
-            return f"warp tile {warp} must divide CTA tile {cta}, with the same K"
-        depths = [size // self.demands.dtype.itemsize for size in (32, 64, 128, 256, 384, 512)]
-        if cta[2] not in depths:
-            return f"a tile's K must be one of {depths}, to fill swizzled lines, not {cta[2]}"
+        cta, warp, products = self.schedule.cta_tile, self.schedule.warp_tile, self.demands.counts[1]
+        if any(whole % part for whole, part in zip(cta, warp, strict=True)):
+            return f"warp tile {warp} must divide CTA tile {cta}"
+        if cta[2] not in self.depths:
+            return f"a tile's K must be one of {self.depths}, to fill swizzled lines, not {cta[2]}"
         unit = products * (16 if self.demands.k_major[1] else self.operands[1].panel_width)
         if products > 1 and (cta[1] % unit or warp[1] % (16 * products)):
             return (
@@ -231,7 +265,7 @@ class Footprint(ABC):
         return None
 
     def _memory_fault(self) -> str | None:
-        s, limit = self.schedule, self.target.shared_bytes
+        s, limit = self.schedule, self.shared_limit
         if s.stages < 2:
             return f"the ring needs at least 2 stages, not {s.stages}"
         if self.shared_bytes > limit:
@@ -255,8 +289,10 @@ class Footprint(ABC):
     @cached_property
     def operands(self) -> tuple[OperandTile, ...]:
         *extents, depth = self.schedule.cta_tile
-        size = self.demands.dtype.itemsize
-        return tuple(OperandTile(n, depth, major, size) for n, major in zip(extents, self.demands.k_major, strict=True))
+        return tuple(
+            OperandTile(n, depth * min(bits, 8) // 8, major, ceil_div(bits, 8))
+            for n, major, bits in zip(extents, self.demands.k_major, self.demands.bits, strict=True)
+        )
 
     @cached_property
     def operand_offsets(self) -> tuple[int, int]:
@@ -268,20 +304,25 @@ class Footprint(ABC):
 
     @cached_property
     def parts(self) -> list[Part]:
-        """What each tensor that the mainloop reads contributes to a stage: A, then each B."""
-        (a, b), columns = self.operands, self.result_tile[1]
-        starts = [self.operand_offsets[1] + b.offset(i * columns, 0) for i in range(self.demands.products)]
-        return [Part(0, a, a.extent, 0), *(Part(1, b, columns, start) for start in starts)]
+        """What each tensor that the mainloop reads contributes to a stage: each A, then each B."""
+        sides = zip(self.operands, self.result_tile, self.operand_offsets, self.demands.counts, strict=True)
+        return [
+            Part(side, tile, extent, start + tile.offset(i * extent, 0))
+            for side, (tile, extent, start, count) in enumerate(sides)
+            for i in range(count)
+        ]
 
-    @property
+    @cached_property
     def result_tile(self) -> tuple[int, int]:
         """The rows and columns of the result that one block finishes."""
-        return self.schedule.cta_tile[0], self.schedule.cta_tile[1] // self.demands.products
+        (m, n, _), (down, across) = self.schedule.cta_tile, self.demands.counts
+        return m // down, n // across
 
-    @property
+    @cached_property
     def consumer_tile(self) -> tuple[int, int]:
         """The rows and columns of the result that one consumer finishes."""
-        return self.schedule.warp_tile[0], self.schedule.warp_tile[1] // self.demands.products
+        (m, n, _), (down, across) = self.schedule.warp_tile, self.demands.counts
+        return m // down, n // across
 
     @property
     def accumulator_registers(self) -> int:

@@ -1,8 +1,11 @@
 """Schedules for `wgmma`: which are worth listing, the rules that they obey, and the resources that they take."""
 
+import itertools
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TypeAlias
+
+import torch
 
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import AUTO, ceil_div, fill, round_up
@@ -17,11 +20,14 @@ from fuser.schedulers.matmul.footprint import (
     Footprint,
     Part,
 )
+from fuser.schedulers.matmul.problem import PROMOTION_DEPTH
 from fuser.schedulers.matmul.schedule import MatmulSchedule, Tile, divisions
 
 WARPGROUP = 128
 BARRIER_BYTES = 8
 MAX_CLUSTER = 8
+RESERVED_BYTES = 1024
+"""Of shared memory, for each block on an SM."""
 USEFUL_STAGES = 12
 MAX_STAGED_BYTES = 8
 """Store buffers hold at most this much for each element. Further results are stored from registers."""
@@ -51,9 +57,12 @@ class HopperFootprint(Footprint):
     @classmethod
     def schedules(cls, pins: MatmulSchedule, demands: Demands) -> Iterator[MatmulSchedule]:
         size = demands.dtype.itemsize
-        shapes = _pinned_shapes(pins, size) or _usual_shapes(demands)
-        for cta, warp, ping_pong in shapes:
-            if pins.ping_pong in (AUTO, ping_pong):
+        shapes = _pinned_shapes(pins, size) or (_decoding_shapes() if demands.decoded else _usual_shapes(demands))
+        for (cta, warp, ping_pong), half_sm in itertools.product(
+            shapes, [False, True] if pins.half_sm is AUTO else [pins.half_sm]
+        ):
+            is_sensible = not half_sm or pins.half_sm or (demands.swapped and cta[1] <= 64 and not ping_pong)
+            if pins.ping_pong in (AUTO, ping_pong) and is_sensible:
                 yield fill(
                     pins,
                     cta_tile=cta,
@@ -65,13 +74,18 @@ class HopperFootprint(Footprint):
                     swap=demands.swapped,
                     async_loads=True,
                     double_buffer_reads=False,
+                    half_sm=half_sm,
                 )
 
     def clusterings(self, pins: MatmulSchedule) -> list[Clustering]:
         s = self.schedule
         m, n, _ = s.cta_tile
-        multicasts = _MULTICASTS[1 : 3 if n < 32 else None] if pins.cluster is AUTO and s.split_k == 1 else ()
-        can_split = not s.ping_pong and s.multicast_size == 1 and 4 * m * n <= s.stages * self.stage_bytes
+        multicasts = (
+            _MULTICASTS[1 : 3 if n < 32 else None]
+            if pins.cluster is AUTO and s.partial_sums == 1 and not s.half_sm
+            else ()
+        )
+        can_split = not s.ping_pong and s.multicast_size == 1 and 4 * m * n * s.k_groups <= s.stages * self.stage_bytes
         splits = _K_SPLITS if pins.split_k is AUTO and can_split else ()
         if not (pins.cta_tile or pins.warp_tile or pins.instruction_tile):
             # Where no tile was asked for, keep the list short: a lone consumer is only there to split K.
@@ -88,12 +102,14 @@ class HopperFootprint(Footprint):
                 f"wgmma computes 64 x N x {depth} with N a multiple of 8 up to 256, "
                 f"and mma.sync 16 x 16 x 16, not {s.instruction_tile}"
             )
+        if self.demands.dtype == torch.int8 and n > 32 and n % 16:
+            return f"above 32, the N of an integer wgmma must be a multiple of 16, not {n}"
         if not self.target.is_hopper:
             return f"wgmma needs sm_90a, but the target is {self.target.arch}"
         if not s.async_loads or s.double_buffer_reads:
             return "wgmma reads shared memory itself, after asynchronous loads; those two fields only vary for mma.sync"
-        if s.warp_tile[0] % 64 or s.warp_tile[1] != n:
-            return f"a warp tile is a multiple of 64 rows high and one instruction ({n}) wide, not {s.warp_tile}"
+        if s.warp_tile[0] % (rows := 64 * self.demands.counts[0]) or s.warp_tile[1] != n or s.warp_tile[2] % k:
+            return f"a warp tile is a multiple of {rows} rows high and one instruction ({n}) wide, not {s.warp_tile}"
         return None
 
     def role_fault(self) -> str | None:
@@ -106,7 +122,13 @@ class HopperFootprint(Footprint):
             return f"a cluster has at most {MAX_CLUSTER} blocks, not {s.cluster}"
         if s.split_k > MAX_CLUSTER:
             return f"a cluster can split K at most {MAX_CLUSTER} ways, not {s.split_k}"
-        if s.split_k > 1 and (s.ping_pong or s.multicast_size > 1):
+        if s.k_groups > 1 and (self.demands.is_promoted or s.warp_tile[2] < 64 or s.warp_tile[2].bit_count() > 1):
+            return f"consumers that divide K each need a power of two of it from 64, and no FP8, not {s.warp_tile}"
+        for side, factors in zip(self.demands.sides, self.demands.factors, strict=True):
+            for size in {x.block[0] for x in factors if x.varies_by_row}:
+                if size % (own := self.consumer_tile[side]) and own % size:
+                    return f"a consumer's {own} lines must be whole blocks of {size} that share a scale, or part of one"
+        if s.partial_sums > 1 and (s.ping_pong or s.multicast_size > 1):
             return (
                 "blocks that split K take one tile each and share no loads, so neither ping-pong nor multicast applies"
             )
@@ -116,8 +138,10 @@ class HopperFootprint(Footprint):
         own, panel = self.schedule.warp_tile[part.side], part.tile.panel_width
         if self.share(part) > 256:
             return f"TMA moves at most 256 lines at once, not {self.share(part)}"
-        if max(own, part.extent) < part.tile.extent:
+        if part.side and max(own, part.extent) < part.tile.extent:
             return "consumers cannot divide N between them when products lie side by side"
+        if not part.tile.k_major and not part.side and self.demands.counts[0] > 1:
+            return "two products can only be swapped if their own operands are K-major"
         if not part.tile.k_major and own < part.extent and own % panel:
             return f"consumers can only divide an operand that is not K-major at multiples of {panel}, not {own}"
         return None
@@ -126,7 +150,7 @@ class HopperFootprint(Footprint):
         s, sums = self.schedule, self.accumulator_registers
         if self.free_registers < 0:
             return (
-                f"warp tile {s.warp_tile} needs {sums + SPARE_REGISTERS} registers a thread, {sums} of them for sums, "
+                f"warp tile {s.warp_tile} needs {self._registers - self.free_registers} registers a thread, {sums} of them for sums, "
                 f"but each of {s.consumers} consumers can have {self._registers}"
             )
         if (needed := s.instruction_tile[1] // 2 + INSTRUCTION_REGISTERS) > self._launch_registers:
@@ -137,10 +161,37 @@ class HopperFootprint(Footprint):
         return None
 
     @property
+    def depths(self) -> list[int]:
+        return (
+            [64, 128, 256, 512]
+            if self.demands.decoded
+            else [PROMOTION_DEPTH]
+            if self.demands.is_promoted
+            else super().depths
+        )
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return 1 + self.schedule.half_sm
+
+    @property
+    def shared_limit(self) -> int:
+        return (self.target.shared_bytes + RESERVED_BYTES) // self.blocks_per_sm - RESERVED_BYTES
+
+    @property
+    def decoding_depth(self) -> int:
+        """How much of K a consumer decodes while the products of the part before are in flight."""
+        return (
+            64
+            if self.schedule.warp_tile[2] >= 128 and self.accumulator_registers <= 32 and self._registers >= 96
+            else 32
+        )
+
+    @property
     def natural_stages(self) -> int:
         """As many as fit. An epilogue that the tensor cores wait for gets a second store buffer before a fifth."""
         one, two = (
-            (self.target.shared_bytes - buffers * self._buffer_round_bytes) // (self.stage_bytes + 2 * BARRIER_BYTES)
+            (self.shared_limit - buffers * self._buffer_round_bytes) // (self.stage_bytes + 2 * BARRIER_BYTES)
             for buffers in (1, 2)
         )
         return min(USEFUL_STAGES, one if self.schedule.ping_pong else max(two, min(one, 4)))
@@ -193,14 +244,16 @@ class HopperFootprint(Footprint):
     @cached_property
     def buffers(self) -> int:
         """Store buffers for each consumer warp. They take whatever the stages leave, and at least one is needed."""
-        left = self.target.shared_bytes - self.buffers_offset - 2 * BARRIER_BYTES * self.schedule.stages
+        left = self.shared_limit - self.buffers_offset - 2 * BARRIER_BYTES * self.schedule.stages
         return max(1, min(len(self.slices), left // max(self._buffer_round_bytes, 1)))
 
     @property
     def buffers_offset(self) -> int:
         """Blocks that split K leave their fp32 sums where the ring was."""
         s = self.schedule
-        return max(s.stages * self.stage_bytes, 4 * s.cta_tile[0] * s.cta_tile[1] if s.split_k > 1 else 0)
+        return max(
+            s.stages * self.stage_bytes, 4 * s.cta_tile[0] * s.cta_tile[1] * s.k_groups if s.partial_sums > 1 else 0
+        )
 
     @property
     def barriers_offset(self) -> int:
@@ -213,13 +266,27 @@ class HopperFootprint(Footprint):
     @property
     def register_split(self) -> tuple[int, int] | None:
         """Registers for a producer thread and a consumer thread, or None if an even share is already the most."""
+        if self.schedule.half_sm:
+            return {2: (24, 104), 3: (24, 72)}.get(self.schedule.consumers)
         if self.schedule.consumers == 2:
             return (40, 232) if self.accumulator_registers <= 128 else (24, 240)
         return {1: None, 3: (32, 160), 4: (24, 112)}[self.schedule.consumers]
 
     @property
     def free_registers(self) -> int:
-        return self._registers - self.accumulator_registers - SPARE_REGISTERS
+        return self._registers - self.accumulator_registers - self._step_registers - SPARE_REGISTERS
+
+    @property
+    def _step_registers(self) -> int:
+        """What the mainloop needs beside the sums: decoded operands or a partial sum, and this stage's and the next's scales."""
+        rows, demands = self.schedule.warp_tile[0], self.demands
+        if demands.decoded:
+            return rows // 64 * (self.decoding_depth // 2 + 64 // demands.bits[0] + 4 * len(demands.factors[0])) - 16
+        if not demands.is_promoted:
+            return 0
+        lines = [self.consumer_tile[side] // (32, 4)[side] for side in demands.sides]
+        scales = sum(ceil_div(n, x.block[0]) for n, own in zip(lines, demands.factors, strict=True) for x in own)
+        return self.consumer_tile[1] // 2 + 2 * scales - 8
 
     @property
     def _registers(self) -> int:
@@ -227,7 +294,7 @@ class HopperFootprint(Footprint):
 
     @property
     def _launch_registers(self) -> int:
-        return min(255, REGISTER_FILE // self.threads // 8 * 8)
+        return min(255, REGISTER_FILE // self.blocks_per_sm // self.threads // 8 * 8)
 
     @property
     def _buffer_round_bytes(self) -> int:
@@ -241,13 +308,42 @@ def _usual_shapes(demands: Demands) -> list[Shape]:
     sizes = [(n, line) for n in widths] + [(n, 2 * line) for n in (8, 16, 32, 48, 64)]
     # The epilogue's inputs need registers too, most of all for the addresses of those that are not contiguous.
     scattered = any(x.is_full and x.column_stride is None for x in demands.reads)
-    most_sums = 48 if scattered else 208 if not demands.reads else 184 if demands.swapped else 200
+    most_sums = (
+        48
+        if scattered and demands.dtype.itemsize > 1
+        else 208
+        if not demands.reads
+        else 184
+        if demands.swapped
+        else 200
+    )
     roles = [(64, 64, True), (64, 64, False), (128, 64, False), (128, 128, True), (192, 64, False), (256, 128, False)]
     return [
         ((m, n, k), (rows, n, k), turns)
         for m, rows, turns in roles
         for n, k in sizes
         if (m <= 128 or k == line) and rows * n <= most_sums * WARPGROUP
+    ]
+
+
+def _decoding_shapes() -> list[Shape]:
+    """Decoding takes two consumers or more to keep up with memory. With few rows to share, they divide K."""
+    roles = [
+        (64, 64, 2),
+        (64, 64, 4),
+        (128, 64, 1),
+        (128, 64, 2),
+        (128, 128, 2),
+        (192, 64, 1),
+        (256, 64, 1),
+        (256, 128, 1),
+    ]
+    return [
+        ((m, n, k), (rows, n, k // groups), False)
+        for m, rows, groups in roles
+        for n in (8, 16, 24, *range(32, 257, 16))
+        for k in ((256, 512) if n <= 16 else (128, 256, 512) if n <= 32 else (128, 256) if n <= 96 else (64, 128))
+        if groups == 1 or n <= 128
     ]
 
 

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 from fuser.ir.errors import ScheduleError
 from fuser.ir.node import Strided
-from fuser.schedulers.choice import Refusal, round_up
+from fuser.ir.quantization import Grouped
+from fuser.schedulers.choice import Refusal, ceil_div, round_up
 from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window, copy_segment
 
 M, N, K = -3, -2, -1
@@ -17,13 +18,19 @@ MAX_EXTENT = 2**31 - 2**16
 """TMA coordinates are signed 32-bit numbers, and the last tile may overhang."""
 
 CACHE_LINE = 128
+PROMOTION_DEPTH = 128
+"""The tensor cores keep only about 14 bits of an FP8 sum, so after this many terms it is added to one in fp32."""
 
 
 @dataclass(frozen=True)
 class Problem:
-    """A segment of shape (*batch, M, N) with one K axis, whose operands have aligned lines once `copies` have run."""
+    """A segment of shape (*batch, M, N) with one K axis, whose operands have aligned lines once `copies` have run.
+
+    An operand of 4-bit codes counts its K in bytes.
+    """
 
     segment: Segment
+    depth: int
     k_major: tuple[bool, ...]
     """For A and for B: whether K is the contiguous axis."""
     copies: tuple[Segment, ...]
@@ -35,17 +42,58 @@ class Problem:
 
     @property
     def mnk(self) -> tuple[int, int, int]:
-        return self.segment.shape[-2], self.segment.shape[-1], self.segment.windows[0].layout.shape[K]
+        return self.segment.shape[-2], self.segment.shape[-1], self.depth
 
     @property
     def layout(self) -> str:
         """nvFuser's names: TT is A[M,K] B[K,N], TN is A[M,K] B[N,K], NT is A[K,M] B[K,N]."""
         return "NT"[self.k_major[0]] + "TN"[self.k_major[1]]
 
-    def transposed(self) -> Segment:
-        """The same work with M and N exchanged."""
-        *batch, rows, columns, summed = ([axis] for axis in range(len(self.segment.shape) + 1))
-        return _exchange_operands(self.segment).regrouped([*batch, columns, rows], [summed])
+
+def transposed(segment: Segment) -> Segment:
+    """The same work with M and N exchanged. The operand that was first comes last."""
+    *batch, rows, columns, summed = ([axis] for axis in range(len(segment.shape) + 1))
+    return _exchange_operands(segment).regrouped([*batch, columns, rows], [summed])
+
+
+def is_decoded(segment: Segment) -> bool:
+    """Whether an operand's codes become 16-bit values on their way to the tensor cores."""
+    return bool(segment.codings) and any(window.element_bytes == 2 for window in segment.operands.values())
+
+
+def code_bits(segment: Segment, name: str) -> int:
+    is_packed = name in segment.codings and isinstance(segment.codings[name].format, Grouped)
+    return 4 if is_packed else 8 * segment.operands[name].element_bytes
+
+
+def factor_lines(segment: Segment, sides: Sequence[int]) -> list[dict[str, Window]]:
+    """Each operand's scales and zero points, as batches of matrices of its own axis by K."""
+    names = (segment.codings[name].factors if name in segment.codings else () for name in segment.operands)
+    return [
+        {x: as_lines(segment.factors[x], (M, N)[side], True) for x in own}
+        for own, side in zip(names, sides, strict=False)
+    ]
+
+
+def refuse_operands(segment: Segment) -> Refusal | None:
+    """Why no kernel can read a matmul's quantized operands as they lie, or None if one can."""
+    if not segment.codings:
+        return None
+    segment = arranged(segment)[0]
+    if len(segment.windows[0].strides) != len(segment.shape) + 1:
+        return Refusal("the matmul does not sum over exactly one axis", is_decoding=True)
+    faults = [window.block_fault() for own in factor_lines(segment, (0, 1, 1)) for window in own.values()]
+    for name in segment.codings:
+        codes, factors = segment.operands[name], [segment.factors[x] for x in segment.codings[name].factors]
+        if (
+            math.prod(codes.blocks[:K]) > 1
+            or codes.block(K) * code_bits(segment, name) != 8
+            or (is_decoded(segment) and codes.strides[K] != 1)
+        ):
+            faults.insert(0, "the matmul does not sum over the axis that its codes are contiguous along")
+        elif any(x.block(K) < (8 if is_decoded(segment) else PROMOTION_DEPTH) for x in factors):
+            faults.insert(0, "its scales change too often along the summed axis")
+    return Refusal(fault, is_decoding=True) if (fault := next(filter(None, faults), None)) else None
 
 
 def as_lines(operand: Window, own_axis: int, k_major: bool) -> Window:
@@ -73,7 +121,8 @@ def is_mappable(result: Window) -> bool:
     return whole_groups and aligned and _batch_fits(result)
 
 
-def analyse(segment: Segment) -> Problem:
+def arranged(segment: Segment) -> tuple[Segment, tuple[str, ...]]:
+    """The segment with the shape (*batch, M, N), and what to tell the user about that."""
     a, b, *others = segment.operands.values()
 
     def owners(axis: int) -> tuple[bool, bool]:
@@ -93,8 +142,13 @@ def analyse(segment: Segment) -> Problem:
         rows, columns, segment = columns, rows, _exchange_operands(segment)
 
     summed = sorted(range(len(segment.shape), len(a.strides)), key=lambda axis: -a.strides[axis])
-    depths = [max(a.layout.shape[axis], b.layout.shape[axis]) for axis in summed]
-    segment = segment.regrouped([*batch, rows, columns], [[axis] for axis in summed])
+    return segment.regrouped([*batch, rows, columns], [[axis] for axis in summed]), tuple(notes)
+
+
+def analyse(segment: Segment) -> Problem:
+    segment, notes = arranged(segment)
+    batch = segment.shape[:-2]
+    depths = list(map(max, *(window.layout.shape[len(segment.shape) :] for window in segment.operands.values())))
     if max(*segment.shape, math.prod(depths)) > MAX_EXTENT:
         raise ScheduleError(
             f"a matmul's sizes must be at most {MAX_EXTENT}, not {segment.shape} by {math.prod(depths)}"
@@ -103,7 +157,10 @@ def analyse(segment: Segment) -> Problem:
     operands, copies = {}, []
     k_major: list[bool] = []
     for (name, window), own_axis in zip(segment.operands.items(), (M, N, N), strict=False):
-        window = Window(window.buffer, replace(window.layout, shape=(*window.layout.shape[: len(batch) + 2], *depths)))
+        own_depths = [ceil_div(depth, window.block(K)) for depth in depths]
+        window = Window(
+            window.buffer, replace(window.layout, shape=(*window.layout.shape[: len(batch) + 2], *own_depths))
+        )
         # wgmma only transposes 16-bit operands, and B operands that lie side by side must lie the same way.
         required = k_major[1] if len(k_major) == 2 else True if window.element_bytes != 2 else None
         major = _find_major(window, len(batch), own_axis, required)
@@ -114,11 +171,12 @@ def analyse(segment: Segment) -> Problem:
             copies.append(copy)
         operands[name] = _with_one_k_axis(window, len(batch))
         k_major.append(major)
-    return Problem(replace(segment, operands=operands), tuple(k_major[:2]), tuple(copies), tuple(notes))
+    return Problem(replace(segment, operands=operands), math.prod(depths), tuple(k_major[:2]), tuple(copies), notes)
 
 
 def _exchange_operands(segment: Segment) -> Segment:
-    return replace(segment, operands=dict(reversed(segment.operands.items())))
+    first, *others = segment.operands.items()
+    return replace(segment, operands=dict([*others, first]))
 
 
 def _tiled_group(groups: Sequence[list[int]], operand: Window) -> list[int]:

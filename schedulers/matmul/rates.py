@@ -10,6 +10,9 @@ class Rates:
     # Starting.
     launch: float = 11200
     cluster_launch: float = 450  # For each doubling of the cluster.
+    early_start: float = 1000  # What a block that keeps to half an SM saves by starting early,
+    early_fetch: float = 0.3  # and the share of its first bytes' time.
+    crowding: float = 1000  # What it loses in a cluster too large to be spread evenly.
 
     # One stage's products.
     multiply: float = 1.04  # A multiple of the time at the peak rate.
@@ -18,6 +21,15 @@ class Rates:
     shallow: float = 0.0118  # What a ring of fewer than four stages adds.
     sync_shared_byte: float = 0.00695  # For each byte that ldmatrix reads.
     sync_step: float = 103
+    decode_4: float = 0.024  # For each code of 4 bits, and of 8.
+    decode_8: float = 0.03
+    decode_step: float = 20
+    decode_alone: float = 0.5  # What a lone consumer adds to those. More of them hide each other's waits.
+    decoded_multiply: float = 1.03
+    decode_sharpness: float = 3
+    promote: float = 0.01  # For each FP8 sum that is added to its total, and for each wait before that.
+    promote_step: float = 120
+    promote_sharpness: float = 4
 
     # One stage's operands.
     issue_byte: float = 0.0125  # For each byte that an SM fetches.
@@ -60,6 +72,20 @@ class Rates:
     store_transposed: float = 8.94
     stream: float = 15.1  # Loading an input as large as the result.
     scattered: float = 27.9  # Moving an element by itself.
+
+    # A GEMV.
+    gemv_launch: float = 11000
+    gemv_memory: float = 1.1
+    gemv_decode_4: float = 0.019  # For each code of 4 bits, and of 8.
+    gemv_decode_8: float = 0.025
+    gemv_multiply: float = 0.0003  # For each weight and each token that the tensor cores have room for.
+    gemv_step: float = 15
+    gemv_alone: float = 2  # What a lone warp adds to those.
+    gemv_weights: float = 48  # For a warp's loads of 64 bytes of each of a tile's rows,
+    gemv_token: float = 2  # and for each load of each token's activations.
+    gemv_tile: float = 300
+    gemv_latency: float = 400  # For each step.
+    gemv_sharpness: float = 3
 
     # The exponents of the norms that combine overlapping costs. Infinity would take their maximum.
     sharpness: float = 10.9

@@ -35,6 +35,8 @@ class MatmulSchedule(Schedule):
     """Whether operands go straight to shared memory, and not through registers."""
     double_buffer_reads: bool = AUTO
     """Whether `mma.sync` reads its next fragments from shared memory while it multiplies the present ones."""
+    half_sm: bool = AUTO
+    """Whether a block keeps to half of an SM, so that the next kernel can start and have L2 fetch its weights."""
 
     @property
     def split(self) -> tuple[int, int]:
@@ -42,8 +44,18 @@ class MatmulSchedule(Schedule):
         return self.cta_tile[0] // self.warp_tile[0], self.cta_tile[1] // self.warp_tile[1]
 
     @property
+    def k_groups(self) -> int:
+        """How many consumers divide each stage's K between them."""
+        return self.cta_tile[2] // self.warp_tile[2]
+
+    @property
+    def partial_sums(self) -> int:
+        """How many sums there are for each result, before they are added up."""
+        return self.split_k * self.k_groups
+
+    @property
     def consumers(self) -> int:
-        return 2 if self.ping_pong else self.split[0] * self.split[1]
+        return 2 if self.ping_pong else self.split[0] * self.split[1] * self.k_groups
 
     @property
     def multicast_size(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fuser.ir.blocks import MAX_GROUP, WHOLE
-from fuser.ir.dtypes import HALF, dtype_name
+from fuser.ir.dtypes import FP8S, dtype_name
 from fuser.ir.errors import ScheduleError
 from fuser.schedulers.access import Access, TileProgram, instructions_of
 from fuser.schedulers.choice import AUTO, Candidate, Refusal, next_power_of_two, round_up
@@ -28,7 +28,10 @@ from fuser.schedulers.matmul.problem import (
     analyse,
     as_lines,
     as_stored,
+    factor_lines,
+    is_decoded,
     is_mappable,
+    transposed,
 )
 from fuser.schedulers.matmul.schedule import MatmulSchedule
 from fuser.schedulers.segment import ALIGNMENT, Segment, Window
@@ -90,6 +93,9 @@ class ScheduledMatmul:
             for (name, window), part in zip(self.segment.operands.items(), footprint.parts, strict=True)
         }
         operands = tuple(_operand_access(name, window, footprint) for name, window in self.operand_lines.items())
+        self.factor_lines = {
+            name: x for own in factor_lines(self.segment, footprint.demands.sides) for name, x in own.items()
+        }
         self.design = MatmulDesign(chosen.program, footprint, operands)
         *batch, m, n = self.segment.shape
         self.tile_counts = (*batch, *cluster_counts(footprint, m, n))
@@ -111,7 +117,7 @@ class ScheduledMatmul:
             return across <= 2, down <= 2
         a, b = (
             self._tiles <= at_once or (BRIEF * spread <= at_once and all(window.strides[: len(batch)]))
-            for spread, window in zip(spreads, self.segment.windows, strict=False)
+            for spread, window in zip(spreads, _one_of_each_side(self.segment), strict=True)
         )
         return a, b
 
@@ -132,6 +138,8 @@ class ScheduledMatmul:
         problem, footprint, target = self.problem, self.design.footprint, self._target
         (m, n, k), schedule, products = problem.mnk, footprint.schedule, footprint.demands.products
         operands = "tf32" if footprint.demands.dtype == torch.float32 else dtype_name(footprint.demands.dtype)
+        formats = dict.fromkeys(coding.format for coding in self.segment.codings.values())
+        operands += f" from {' and '.join(map(repr, formats))}," if formats else ""
         width = f"{products} x {n}" if products > 1 else n
         place = "the best" if self._timed_rank is None else f"the fastest when timed, and number {self._timed_rank + 1}"
         return (
@@ -166,8 +174,10 @@ def refuse_matmul(dtype: torch.dtype, target: Target, tf32: bool) -> Refusal | N
         return Refusal("float32 operands only use the tensor cores if torch allows tf32")
     if dtype == torch.float32 and not target.is_hopper:
         return Refusal(f"the tf32 kernel needs sm_90a, but {target.name} is {target.arch}")
-    if dtype not in (*HALF, torch.float32):
-        return Refusal(f"the matmul kernels take float16, bfloat16 and tf32 operands, not {dtype_name(dtype)}")
+    if dtype in FP8S and not target.is_hopper:
+        return Refusal(f"the FP8 kernel needs sm_90a, but {target.name} is {target.arch}")
+    if dtype == torch.float64:
+        return Refusal(f"the matmul kernels take 8-bit, 16-bit and tf32 operands, not {dtype_name(dtype)}")
     return None
 
 
@@ -181,8 +191,10 @@ def refuse_epilogue(segment: Segment, target: Target) -> Refusal | None:
             return Refusal(f"{fold.label} spans several of the matmul's tiles; an epilogue reduces {rule}", fold=index)
     if fault := problem.segment.block_fault():
         return Refusal(fault)
-    answer = _orient(problem, False, target, MatmulSchedule())
-    return replace(answer, fold=0) if isinstance(answer, Refusal) else None
+    answer = _orient(problem, _ways(problem, MatmulSchedule())[0], target, MatmulSchedule())
+    if not isinstance(answer, Refusal):
+        return None
+    return replace(answer, is_decoding=True) if segment.is_plain else replace(answer, fold=0)
 
 
 def bucket(m: int) -> int:
@@ -197,22 +209,36 @@ def _operand_access(name: str, lines: Window, footprint: Footprint) -> Access:
     return Access(name, lines.buffer.dtype, None, 1, any(lines.strides[:-2]), run if whole else 1)
 
 
+def _one_of_each_side(segment: Segment) -> tuple[Window, Window]:
+    first, *_, last = segment.operands.values()
+    return first, last
+
+
+def _ways(problem: Problem, pins: MatmulSchedule) -> list[bool]:
+    """Whether to swap the operands: the answers that are possible, or worth trying."""
+    segment = problem.segment
+    if is_decoded(segment):  # Only A can come from registers.
+        possible, rule = [next(iter(segment.operands)) not in segment.codings], "the decoded operand must be A"
+    else:
+        possible, rule = [False, True][: 1 + segment.is_plain], "an epilogue's groups must lie along N"
+    if pins.swap is not AUTO and pins.swap not in possible:
+        raise ScheduleError(f"{pins} is not possible: {rule}")
+    is_large_pair = len(segment.operands) > 2 and problem.mnk[0] > 64
+    return [pins.swap] if pins.swap is not AUTO else possible[: 1 if is_large_pair else 2]
+
+
 def _orientations(problem: Problem, target: Target, pins: MatmulSchedule) -> Sequence[Orientation]:
-    single = len(problem.segment.operands) == 2
-    if pins.swap and not single:
-        raise ScheduleError(f"{pins} is not possible: two products that share an operand cannot be swapped")
-    if pins.swap and not problem.segment.is_plain:
-        raise ScheduleError(f"{pins} is not possible: an epilogue's groups must lie along N, so it cannot be swapped")
-    ways = [pins.swap] if pins.swap is not AUTO else [False, True] if single and problem.segment.is_plain else [False]
-    found = [_orient(problem, swap, target, pins) for swap in ways]
+    found = [_orient(problem, swap, target, pins) for swap in _ways(problem, pins)]
     if isinstance(refusal := found[0], Refusal) and not isinstance(found[-1], Orientation):
         raise ScheduleError(f"{pins} is not possible on {target.name}: {refusal.reason}")
     return [way for way in found if isinstance(way, Orientation)]
 
 
 def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) -> Orientation | Refusal:
-    segment, k_major = (problem.transposed(), problem.k_major[::-1]) if swap else (problem.segment, problem.k_major)
-    program, (a, *bs) = TileProgram.of(segment), segment.operands.values()
+    segment, k_major = (
+        (transposed(problem.segment), problem.k_major[::-1]) if swap else (problem.segment, problem.k_major)
+    )
+    program, products = TileProgram.of(segment), len(segment.operands) - 1
     mappable = tuple(
         x
         for x, window in zip(program.writes, segment.writes.values(), strict=True)
@@ -220,9 +246,14 @@ def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) 
     )
     groups = [next_power_of_two(segment.shape[-1]) if size == WHOLE else size for _, size in program.folds]
     group = max([*groups, *(x.block[1] for x in (*program.reads, *program.writes))])
-    model = _cost_model(
-        Demands(a.buffer.dtype, k_major, len(bs), swap, program.reads, program.writes, mappable, group), target, pins
+    lines = factor_lines(segment, [0] * (products if swap else 1) + [1] * products)
+    demands = Demands(
+        _one_of_each_side(segment)[1].buffer.dtype,
+        *(k_major, products, swap, program.reads, program.writes, mappable, group),
+        decoded=next(iter(segment.codings.values())).format if is_decoded(segment) else None,
+        factors=tuple(tuple(Access.of(name, x, is_write=False) for name, x in own.items()) for own in lines),
     )
+    model = _cost_model(demands, target, pins)
     if isinstance(model, Refusal):
         return model
 
@@ -231,18 +262,18 @@ def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) 
 
 def work_of(segment: Segment, demands: Demands, m: int) -> Work:
     """What the cost model is told about a problem, if its M were `m`."""
-    (a, *bs), (*batch, rows, columns) = segment.operands.values(), segment.shape
-    sizes, k = (rows, m) if demands.swapped else (m, columns), a.layout.shape[K]
-    operands = []
-    for side, (window, own, count) in enumerate(((a, M, 1), (bs[0], N, len(bs)))):
+    (a, b), (*batch, rows, columns) = _one_of_each_side(segment), segment.shape
+    sizes, operands = (rows, m) if demands.swapped else (m, columns), []
+    for side, (window, own, count) in enumerate(zip((a, b), (M, N), demands.counts, strict=True)):
         count *= math.prod(n for n, stride in zip(batch, window.strides, strict=False) if stride)
-        pitch = (window.strides[own] or k) if demands.k_major[side] else window.strides[K]
+        depth = window.layout.shape[K]
+        pitch = (window.strides[own] or depth) if demands.k_major[side] else window.strides[K]
         alignment = max(ALIGNMENT, math.gcd(CACHE_LINE, pitch * window.element_bytes))
-        operands.append(Operand(count * sizes[side] * k * window.element_bytes, alignment))
+        operands.append(Operand(count * sizes[side] * depth * window.element_bytes, alignment))
     result = as_stored(segment.leading)
     result_alignment = math.gcd(CACHE_LINE, (result.strides[-2] or result.layout.shape[-1]) * result.element_bytes)
     instructions = sum(map(instructions_of, segment.body.graph()))
-    return Work(math.prod(batch), *sizes, k, tuple(operands), result_alignment, instructions)
+    return Work(math.prod(batch), *sizes, b.layout.shape[K], tuple(operands), result_alignment, instructions)
 
 
 @functools.lru_cache(maxsize=64)
