@@ -81,25 +81,20 @@ def _bind_gemv(scheduled: ScheduledGemv) -> Launch:
         "depth": scheduled.problem.depth,
         "tiles": scheduled.tiles,
         "steps": scheduled.steps,
-        "ahead": scheduled.steps_ahead,
+        "warm_steps": scheduled.warm_steps,
     }
-    arguments |= {name: Fixed(U32, count) for name, count in counts.items()} | _inverse(scheduled.steps)
+    arguments |= {name: Fixed(U32, count) for name, count in counts.items()}
     geometry = Geometry(
         (math.prod(scheduled.tile_counts), 1, 1), (WARP * design.schedule.warps, 1, 1), design.shared_bytes
     )
     return Launch(geometry, arguments, blocks_per_sm=1 + design.schedule.half_sm)
 
 
-def _inverse(divisor: int) -> dict[str, Argument]:
-    """What `divide_by_inverse` needs."""
-    return {"inverse": Fixed(U64, ceil_div(2**63, divisor))}
-
-
 def _bind_tiles(scheduled: ScheduledTiles) -> Launch:
     segment, design = scheduled.segment, scheduled.design
     arguments = _addressed(segment.reads | segment.writes, (*design.program.reads, *design.program.writes))
     arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts) | {"wave": Fixed(U32, scheduled.wave)}
-    arguments |= _inverse(scheduled.tile_counts[-1])
+    arguments["inverse"] = Fixed(U64, ceil_div(2**63, scheduled.tile_counts[-1]))
     if design.axis is not None and design.streams:
         index, step = arguments["rows"].format, scheduled.tile_counts[design.axis - 2] * design.spans[design.axis]
         last = (segment.shape[design.axis - 2] - 1) // step * step

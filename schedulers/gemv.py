@@ -75,10 +75,10 @@ class GemvDesign:
 
     @property
     def registers(self) -> int:
-        """An estimate: two steps' weights and scales, one step's activations, and the sums."""
+        """An estimate: two steps' weights and scales, one load's activations, and the sums."""
         s, groups = self.schedule, sum(ceil_div(self.run, x.block[1]) for x in self.factors[0])
-        weights = len(self.weights) * (s.loads * (32 + 6 * groups) + s.tokens)
-        return 36 + weights + s.loads * s.tokens // 8 * self.run // 2
+        weights = len(self.weights) * (s.loads * (32 + 3 * groups) + s.tokens)
+        return 24 + weights + s.tokens // 8 * self.run // 2
 
 
 class ScheduledGemv:
@@ -116,13 +116,10 @@ class ScheduledGemv:
             raise ScheduleError(f"{problem.batch} GEMVs make {blocks} blocks; the limit is {MAX_EXTENT}")
 
     @property
-    def steps_ahead(self) -> int:
-        """How far ahead of its loads a block has L2 fetch."""
-        return max(
-            2,
-            WARM_BYTES
-            // (self.design.schedule.warps * self.design.schedule.loads * len(self.design.weights) * ROWS * 64),
-        )
+    def warm_steps(self) -> int:
+        """How many steps' weights a block has L2 fetch before it starts."""
+        s = self.design.schedule
+        return min(self.steps, WARM_BYTES // (s.warps * s.loads * len(self.design.weights) * ROWS * 4 * ALIGNMENT))
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """The GEMV kernel: one block for each SM streams tiles of weights through registers into `mma.sync`."""
 
+from typing import Any
+
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.emitters.body import Body
@@ -17,17 +19,14 @@ def emit_gemv(k: Builder, p: Parameters, design: GemvDesign, overlap: bool) -> N
     block, schedule = _Block(k, p, design), design.schedule
     if overlap and schedule.half_sm:
         v.admit_next_kernel()
-    k.comment("L2 fetches some steps ahead of the loads. That is safe even while the previous kernel runs.")
-    with k.loop("early", v.u32(0), p["ahead"]) as early:
-        block.prefetch(early)
-    if overlap:
-        (v.await_previous_kernel if schedule.half_sm else v.overlap_launches)()
+        block.warm()
+        v.await_previous_kernel()
+    elif overlap:
+        v.overlap_launches()
     block.run()
 
 
 class _Block:
-    """A block's steps are numbered through all of its tiles, so that loads run ahead from one tile into the next."""
-
     def __init__(self, k: Builder, p: Parameters, design: GemvDesign) -> None:
         self._k, self._p, self._design, schedule = k, p, design, design.schedule
         batch, within = split_batch(k, p, design.program.batch_rank, v.block_index())
@@ -38,6 +37,7 @@ class _Block:
         self._weights = Tensors(k, p, self._streamed, batch, ("rows", "depth"))
         self._activations = Tensors(k, p, [design.activations], batch, ("columns", "depth"))
         self._results = Tensors(k, p, design.program.accesses, batch)
+        self._decoder = decoder_for(k, design.format, design.weights[0].dtype, design.activations.dtype)
         self._layouts = {
             name: k.constant(name, call(k.imported("runs"), list(rows), run, count))
             for name, rows, run, count in (
@@ -47,33 +47,38 @@ class _Block:
             )
         }
 
-    def prefetch(self, number: Value) -> None:
-        region = self._weights_at(number)
-        for access in self._streamed:
-            self._weights.prefetch(access, region)
+    def warm(self) -> None:
+        self._k.comment("While the previous kernel runs, have L2 fetch the start of the first tile.")
+        with self._k.loop("step", v.u32(0), self._p["warm_steps"]) as step:
+            for access in self._streamed:
+                self._weights.prefetch(access, self._weights_at(self._first_tile, step))
 
     def run(self) -> None:
         k, p, design = self._k, self._p, self._design
-        decoder = decoder_for(k, design.format, design.weights[0].dtype, design.activations.dtype)
-        number, parity = k.unpack(["number", "parity"], (v.u32(0), v.u32(0)))
-        first = self._weights_at(number)
-        upcoming = {x: k.let(f"next_{x.name}", self._loading(x, first)) for x in self._streamed}
+        parity = k.let("parity", v.u32(0))
+        current = [k.unpack(["codes", "groups"], x) for x in self._decodable(self._load(self._first_tile, 0))]
         with k.loop("tile", self._first_tile, p["tiles"], p["tiles_down"]) as tile:
             region = Region(self._layouts["SUMS"], (k.let("row", self._row(tile)), self._left + self._lane % 4 * 2), 2)
             inputs = {x.name: self._results.load(x, region) for x in design.program.reads}
             sums = [k.let("acc", v.zeros(F32, region.layout)) for _ in design.weights]
-            with k.loop("step", v.u32(0), p["steps"]) as step:
+
+            def multiply(step: Value, next_tile: Value, next_step: Any) -> None:
                 origin = self._left + self._lane // 4, self._depth(step)
                 x = self._activations.load(design.activations, Region(self._layouts["ACTIVATIONS"], origin, design.run))
-                current = {access: k.let(f"{access.name}_tile", tile) for access, tile in upcoming.items()}
-                k.assign(number, number + 1)
-                following = self._weights_at(number)
-                for access, variable in upcoming.items():
-                    k.assign(variable, self._loading(access, following))
-                self.prefetch(number + p["ahead"] - 1)
-                for acc, weight, factors in zip(sums, design.weights, design.factors, strict=True):
-                    k.assign(acc, v.mma_decoded(decoder, acc, current[weight], [current[x] for x in factors], x))
-            self._finish([v.at_full_scale(decoder, acc) for acc in sums], inputs, region, parity)
+                upcoming = self._load(next_tile, next_step)
+                for number, acc in enumerate(sums):
+                    k.assign(acc, v.mma_decoded(self._decoder, acc, *current[number], x))
+                for variables, values in zip(current, self._decodable(upcoming), strict=True):
+                    k.assign(variables, values)
+
+            k.comment(
+                "Each step loads the next one's weights. The last is apart, so that the others' rows never change."
+            )
+            with k.loop("step", v.u32(0), p["steps"] - 1) as step:
+                multiply(step, tile, step + 1)
+            with k.scope():
+                multiply(p["steps"] - 1, tile + p["tiles_down"], 0)
+            self._finish([v.at_full_scale(self._decoder, acc) for acc in sums], inputs, region, parity)
             k.assign(parity, parity ^ 1)
 
     def _finish(self, sums: list[Value], inputs: dict[str, Value], region: Region, parity: Value) -> None:
@@ -94,25 +99,27 @@ class _Block:
             for access, result in zip(writes, body(known, [f"{x.name}_tile" for x in writes]), strict=True):
                 self._results.store(access, result, region)
 
-    def _loading(self, access: Access, region: Region) -> Value:
-        is_weight = access in self._design.weights
-        tile = self._weights.loading(access, region, once=is_weight)
-        return v.as_words(tile) if is_weight else tile
+    def _load(self, tile: Value, step: Any) -> dict[Access, Value]:
+        """Past the last tile, the rows lie beyond the weight's, and nothing is read."""
+        region, weights = self._weights_at(tile, step), self._design.weights
+        return {
+            x: self._k.let(f"{x.name}_tile", self._weights.loading(x, region, once=x in weights))
+            for x in self._streamed
+        }
 
-    def _weights_at(self, number: Value) -> Region:
-        """Past the block's last step, the rows lie beyond the weight's, and nothing is read."""
-        k, p = self._k, self._p
-        done, step = k.unpack(["done", "within"], v.divide_by_inverse(number, p["steps"], p["inverse"]))
-        origin = (
-            self._row(k.let("own_tile", v.minimum(self._first_tile + done * p["tiles_down"], p["tiles"]))),
-            self._depth(step),
-        )
-        row, depth = k.unpack(["line", "position"], origin)
-        return Region(self._layouts["WEIGHTS"], (row, depth), self._design.run)
+    def _decodable(self, tiles: dict[Access, Value]) -> list[tuple[Value, Value]]:
+        design = self._design
+        return [
+            (v.as_words(tiles[weight]), v.prepare(self._decoder, [tiles[x] for x in factors]))
+            for weight, factors in zip(design.weights, design.factors, strict=True)
+        ]
+
+    def _weights_at(self, tile: Value, step: Any) -> Region:
+        return Region(self._layouts["WEIGHTS"], (self._row(tile), self._depth(step)), self._design.run)
 
     def _row(self, tile: Value) -> Value:
         return tile // 4 * (4 * ROWS) + tile % 4 * 8 + self._lane // 4
 
-    def _depth(self, step: Value) -> Value:
+    def _depth(self, step: Any) -> Value:
         design = self._design
         return (step * design.schedule.warps + self._warp) * design.warp_depth + self._lane % 4 * design.run

@@ -2,7 +2,9 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -75,14 +77,18 @@ class Step:
         k = self._k
         self._start(place)
         # The first stage overwrites the accumulator, which so needs no zeroing and is dead between tiles.
-        with ring.consume() as (slot, stage):
-            acc = k.let("acc", self._multiply(slot, 0, None))
+        with self._stage(0), ring.consume() as (slot, stage):
+            acc = k.let("acc", self._multiply(slot, None))
             held = k.let("held", stage)
         k.comment("Under the first products: fetch what the epilogue reads.")
         meanwhile()
         k.comment("One stage's products are always in flight, so each stage is released a step late.")
-        with k.loop("k_tile", v.u32(1), self._p["k_tiles"]) as k_tile, ring.consume() as (slot, stage):
-            k.assign(acc, self._multiply(slot, k_tile, acc))
+        with (
+            k.loop("k_tile", v.u32(1), self._p["k_tiles"]) as k_tile,
+            self._stage(k_tile),
+            ring.consume() as (slot, stage),
+        ):
+            k.assign(acc, self._multiply(slot, acc))
             v.wgmma_retire_previous()
             ring.release(held)
             k.assign(held, stage)
@@ -99,12 +105,17 @@ class Step:
         if self._footprint.schedule.half_sm:
             v.await_previous_kernel()
 
-    def _multiply(self, slot: Value, k_tile: Any, acc: Value | None) -> Value:
+    @contextmanager
+    def _stage(self, k_tile: Any) -> Iterator[None]:
+        """Around each stage."""
+        yield
+
+    def _multiply(self, slot: Value, acc: Value | None) -> Value:
         a, b = (slot + offset for offset in self._offsets)
         return v.wgmma_start(self._mma, a, b) if acc is None else v.wgmma(self._mma, acc, a, b)
 
 
-class _ScaledStep(Step):
+class _ScaledStep(Step, ABC):
     """Consumers load the operands' scales themselves, a stage ahead. Their layouts are too many and too narrow for TMA."""
 
     def _start(self, place: Callable[[], Place]) -> None:
@@ -120,15 +131,20 @@ class _ScaledStep(Step):
                     for access in own:
                         tensors.prefetch(access, self._region(side, k_tile))
         super()._start(place)
-        self._upcoming = [[tensors.load(x, self._region(side, 0)) for x in own] for side, tensors, own in self._sources]
+        self._factors = k.let("factors", self._prepared(self._load(0)))
 
-    def _factors(self, k_tile: Any) -> list[list[Value]]:
-        """Each operand's factors for this stage. Those of the next start to load."""
-        current = [[self._k.let("factor", tile) for tile in own] for own in self._upcoming]
-        for (side, tensors, accesses), tiles in zip(self._sources, self._upcoming, strict=True):
-            for access, tile in zip(accesses, tiles, strict=True):
-                self._k.assign(tile, tensors.loading(access, self._region(side, k_tile + 1)))
-        return current
+    def _load(self, k_tile: Any) -> list[list[Value]]:
+        return [[tensors.load(x, self._region(side, k_tile)) for x in own] for side, tensors, own in self._sources]
+
+    @abstractmethod
+    def _prepared(self, tiles: list[list[Value]]) -> list[Value]:
+        """From each operand's factors to what the products need."""
+
+    @contextmanager
+    def _stage(self, k_tile: Any) -> Iterator[None]:
+        upcoming = self._load(k_tile + 1)
+        yield
+        self._k.assign(self._factors, self._prepared(upcoming))
 
     def _region(self, side: int, k_tile: Any) -> Region:
         """Of an operand's own lines by K: the lines that the thread has sums for, and its share of a stage."""
@@ -154,16 +170,19 @@ class DecodingStep(_ScaledStep):
         self, ring: BarrierRing, place: Callable[[], Place], meanwhile: Callable[[], object]
     ) -> Callable[[], Value]:
         k, demands = self._k, self._footprint.demands
-        decoder = decoder_for(k, demands.decoded, self._design.operands[0].dtype, demands.dtype)
+        self._decoder = decoder = decoder_for(k, demands.decoded, self._design.operands[0].dtype, demands.dtype)
         self._decoding = k.constant(
             "DECODING", call(k.imported("Decoding"), decoder, self._footprint.decoding_depth, self._share)
         )
         finish = super().mainloop(ring, place, meanwhile)
         return lambda: k.let("total", v.at_full_scale(decoder, finish()))
 
-    def _multiply(self, slot: Value, k_tile: Any, acc: Value | None) -> Value:
-        addresses, factors = (slot + offset for offset in self._offsets), self._factors(k_tile)[:-1]
-        return v.wgmma_decoded(self._mma, self._decoding, *addresses, factors, *([] if acc is None else [acc]))
+    def _multiply(self, slot: Value, acc: Value | None) -> Value:
+        addresses = (slot + offset for offset in self._offsets)
+        return v.wgmma_decoded(self._mma, self._decoding, *addresses, self._factors, *([] if acc is None else [acc]))
+
+    def _prepared(self, tiles: list[list[Value]]) -> list[Value]:
+        return [v.prepare(self._decoder, own) for own in tiles[:-1]]
 
 
 class PromotingStep(_ScaledStep):
@@ -178,13 +197,19 @@ class PromotingStep(_ScaledStep):
         total = k.let(
             "total", v.zeros(F32, k.constant("SUMS", call(k.imported("fragment"), *footprint.schedule.warp_tile[:2])))
         )
-        with k.loop("k_tile", v.u32(0), self._p["k_tiles"]) as k_tile, ring.consume() as (slot, stage):
-            tiles = zip(footprint.demands.sides, self._factors(k_tile), strict=True)
-            sides: list[list[list[Value]]] = [[], []]
-            for side, own in tiles:
-                sides[side].append([v.f32(v.along(side, x)) for x in own])
-            scales = [functools.reduce(operator.mul, a + b) if a + b else v.f32(1) for a in sides[0] for b in sides[1]]
+        with (
+            k.loop("k_tile", v.u32(0), self._p["k_tiles"]) as k_tile,
+            self._stage(k_tile),
+            ring.consume() as (slot, stage),
+        ):
             addresses = (slot + offset for offset in self._offsets)
-            k.assign(total, v.wgmma_promoted(self._mma, total, *addresses, scales, footprint.consumer_tile))
+            k.assign(total, v.wgmma_promoted(self._mma, total, *addresses, self._factors, footprint.consumer_tile))
             ring.release(stage)
         return lambda: total
+
+    def _prepared(self, tiles: list[list[Value]]) -> list[Value]:
+        """One tile of scales for each product."""
+        sides: list[list[list[Value]]] = [[], []]
+        for side, own in zip(self._footprint.demands.sides, tiles, strict=True):
+            sides[side].append([v.f32(v.along(side, x)) for x in own])
+        return [functools.reduce(operator.mul, a + b) if a + b else v.f32(1) for a in sides[0] for b in sides[1]]

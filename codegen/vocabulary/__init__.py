@@ -22,6 +22,7 @@ from fuser.codegen.vocabulary.decoding import (
     UInt4Decoder,
     as_words,
     at_full_scale,
+    prepare,
 )
 from fuser.codegen.vocabulary.folds import fold, fold_own, fold_team, neutral
 from fuser.codegen.vocabulary.functions import (

@@ -20,7 +20,7 @@ from fuser.codegen.vocabulary.layout import SCALAR, Layout
 from fuser.codegen.vocabulary.memory import tile_of, words_of
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index, shuffle
-from fuser.codegen.vocabulary.tile import Tile
+from fuser.codegen.vocabulary.tile import WORD, Tile, is_packed, llvm, ptx
 
 _PAIR = Layout(None, (0, 1))
 
@@ -52,8 +52,8 @@ class Decoder(ABC):
 
     def _fma(self, a: Tile, b: Tile | float, c: Tile | float = -0.0) -> Tile:
         """On both halves of a word. `b` and `c` are single values."""
-        twice = (words_of(convert(self.to, x), _PAIR)[0] for x in (b, c))
-        return Tile.from_ptx(f"fma.rn.{self.to.name}x2 {{out}}, {{0}}, {{1}}, {{2}};", a, *twice)
+        text = "{{ .reg .b32 b, c; mov.b32 b, {{{1}, {1}}}; mov.b32 c, {{{2}, {2}}}; fma.rn.{to}x2 {out}, {0}, b, c; }}"
+        return Tile.from_ptx(text.replace("{to}", self.to.name), a, convert(self.to, b), convert(self.to, c))
 
     def _e2m1(self, word: Tile, index: Any, high_first: bool) -> Tile:
         """Exponent and mantissa go to the bottom of the exponent field, so the values are short by the biases' gap."""
@@ -76,7 +76,10 @@ class NVFP4Decoder(Decoder):
         return 2.0 ** (8 if self.to == BF16 else 7)
 
     def prepare(self, *factors: Tile) -> list[Tile]:
-        return [convert(self.to, convert(F32, factors[0]) * (self._e2m1_gap / self.shortfall))]
+        scale, layout = convert(self.to, factors[0]), factors[0].layout
+        bits = 32 if is_packed(self.to, layout) else 16
+        words = (Tile(U32, SCALAR, [word]) for word in words_of(scale, layout, bits))
+        return [tile_of(self.to, layout, [self._fma(x, self._e2m1_gap / self.shortfall).scalar for x in words], bits)]
 
     def pair(self, words: Sequence[Tile], index: Any, *operands: Tile) -> Tile:
         return self._fma(self._e2m1(words[0], index, high_first=True), *operands)
@@ -150,9 +153,9 @@ class Groups:
     With a `share`, the four lanes that have the same rows each hold the groups for that much of K, and pass them round.
     """
 
-    def __init__(self, decoder: Decoder, factors: Sequence[Tile], share: int = 0) -> None:
-        self._tiles, self._share = decoder.prepare(*factors), share
-        self._passed: dict[tuple[int, int, int], ir.Value] = {}
+    def __init__(self, prepared: Sequence[Tile], share: int = 0) -> None:
+        self._tiles, self._share = prepared, share
+        self._passed: dict[tuple[int, int, int | None], list[ir.Value]] = {}
 
     def at(self, row: int, k: int) -> list[Tile]:
         owner, k = divmod(k, self._share) if self._share else (None, k)
@@ -160,14 +163,21 @@ class Groups:
 
     def _element(self, number: int, position: Layout, owner: int | None) -> Tile:
         tile = self._tiles[number]
-        (index,) = position.indices_in(tile.layout)
-        if owner is None:
-            return Tile(tile.format, SCALAR, [tile.elements()[index]])
-        word, half = divmod(index, 32 // tile.format.bits)
-        if (key := (number, word, owner)) not in self._passed:
-            self._passed[key] = shuffle(words_of(tile, tile.layout)[word], lane_index() & 28 | owner)
-        both = tile_of(tile.format, _PAIR if tile.format.bits == 16 else SCALAR, [self._passed[key]])
-        return Tile(tile.format, SCALAR, [both.elements()[half]])
+        is_pair = is_packed(tile.format, tile.layout)
+        register, half = divmod(position.indices_in(tile.layout)[0], 1 + is_pair)
+        if (key := (number, register, owner)) not in self._passed:
+            value = tile.registers[register]
+            if owner is not None:
+                value = llvm().bitcast(shuffle(llvm().bitcast(value, WORD), lane_index() & 28 | owner), value.type)
+            # Split like this, ptxas lets the multiplication itself select a half.
+            halves = [ir.IntType(16)] * 2
+            self._passed[key] = ptx("mov.b32 {{{out}}}, {0};", value, returns=halves, pure=True) if is_pair else [value]
+        return Tile(tile.format, SCALAR, [self._passed[key][half]])
+
+
+@primitive
+def prepare(decoder: Decoder, factors: Sequence[Tile]) -> tuple[Tile, ...]:
+    return tuple(decoder.prepare(*factors))
 
 
 @primitive

@@ -73,7 +73,7 @@ def mma_decoded(decoder: Decoder, acc: Tile, codes: Tile, factors: Sequence[Tile
 
     A sum does not depend on its order, so each thread's neighbours along K can fill its places in the instruction.
     """
-    held, groups = dict(zip(acc.layout.positions, acc.registers, strict=True)), Groups(decoder, factors)
+    held, groups = dict(zip(acc.layout.positions, acc.registers, strict=True)), Groups(factors)
     rows, depths, size = codes.layout.rows or (), activations.layout.columns or (), decoder.bits // 4
     words = {row: [Tile(U32, SCALAR, [x]) for x in own] for row, own in _by_row(codes).items()}
     for i in range(0, len(depths) // 2, 2):

@@ -149,13 +149,13 @@ class Decoding:
 def wgmma_decoded(
     mma: Wgmma, decoding: Decoding, a: Tile, b: Tile, factors: Sequence[Sequence[Tile]], acc: Pending | None = None
 ) -> Pending:
-    """As `wgmma` or `wgmma_start`, where A is a tile of codes, made of one part for each of `factors`.
+    """As `wgmma` or `wgmma_start`, where A is a tile of codes, made of one part for each of the prepared `factors`.
 
     B must keep its order along K, so each lane reads all of its rows' codes and picks out its own pairs. Afterwards
     only the last `depth` of products may still be in flight.
     """
     decoder, tile, sums = decoding.decoder, mma.a, _Sums(mma, acc.registers if acc else [])
-    groups, per_part = [Groups(decoder, own, decoding.share) for own in factors], len(mma.tops) // len(factors)
+    groups, per_part = [Groups(own, decoding.share) for own in factors], len(mma.tops) // len(factors)
     own_line = thread_index() // 32 % 4 * 16 + lane_index() // 4
     start, index, size = swizzled(a + own_line * tile.swizzle, tile.swizzle), lane_index() % 4, decoder.bits // 4
 
