@@ -95,8 +95,8 @@ def compare(
 
 
 def copies(args: Sequence[Any], moved: int) -> list[Any]:
-    """Enough copies of some arguments that calls which each move `moved` bytes go through three times L2."""
-    count = min(64, max(6, math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / moved)))
+    """Enough copies of some arguments that calls which each move `moved` bytes go through six times L2."""
+    count = min(64, max(6, math.ceil(6 * torch.cuda.get_device_properties().L2_cache_size / moved)))
     return [args, *(tree_map_only(torch.Tensor, torch.clone, args) for _ in range(count - 1))]
 
 
@@ -112,7 +112,7 @@ def replayed(
             results = [function(*args) for args in sets]  # Each call writes to memory of its own.
             graphs[name].capture_end()
         del results
-    seconds = race({name: graph.replay for name, graph in graphs.items()}, rounds)
+    seconds = race({name: graph.replay for name, graph in graphs.items()}, rounds, dirty=False)
     return {name: seconds[name] * 1e6 / len(sets) for name, (_, sets) in contenders.items()}
 
 

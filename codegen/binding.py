@@ -1,7 +1,6 @@
 """A kernel's launch: its size and its parameters. This needs no compiler, so a cached kernel can run without one."""
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -121,8 +120,7 @@ def _bind_matmul(scheduled: ScheduledMatmul) -> Launch:
             clusters = min(tiles, footprint.concurrent_clusters)
         if schedule.half_sm:
             arguments["warm_tiles"] = Fixed(U32, min(k_tiles, WARM_BYTES // footprint.operands[0].bytes))
-            if os.environ.get("FILL"):
-                clusters = max(clusters, footprint.concurrent_clusters)
+            clusters = max(clusters, footprint.concurrent_clusters)  # Or two of the next kernel's would share an SM.
         if footprint.demands.decoded or footprint.demands.is_promoted:
             factors = [x for own in footprint.demands.factors for x in own]
             arguments |= _addressed(scheduled.factor_lines, factors) | {"depth": Fixed(U32, depth)}

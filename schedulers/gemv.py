@@ -75,10 +75,10 @@ class GemvDesign:
 
     @property
     def registers(self) -> int:
-        """An estimate: two steps' weights and scales, one load's activations, and the sums."""
+        """An estimate: two steps' weights, scales and activations, and the sums."""
         s, groups = self.schedule, sum(ceil_div(self.run, x.block[1]) for x in self.factors[0])
         weights = len(self.weights) * (s.loads * (32 + 3 * groups) + s.tokens)
-        return 24 + weights + s.tokens // 8 * self.run // 2
+        return 40 + weights + s.loads * s.tokens // 8 * self.run
 
 
 class ScheduledGemv:
@@ -135,7 +135,8 @@ class ScheduledGemv:
         """The weight's tiles, the steps in each, and the blocks along each axis. There is one block for each SM."""
         (*batch, rows, tokens), s = self.segment.shape, design.schedule
         tiles, across = round_up(rows, 4 * ROWS) // ROWS, ceil_div(tokens, s.tokens)
-        down = min(tiles, max(1, self._target.sms // (math.prod(batch) * across)))
+        down = max(1, self._target.sms // (math.prod(batch) * across))
+        down = down if s.half_sm else min(down, tiles)  # Idle blocks keep the next kernel's from sharing an SM.
         return tiles, ceil_div(self.problem.depth, s.warps * design.warp_depth), (*batch, down, across)
 
     def estimate(self, design: GemvDesign, rates: Rates = RATES) -> Candidate[GemvSchedule]:

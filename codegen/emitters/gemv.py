@@ -19,7 +19,8 @@ def emit_gemv(k: Builder, p: Parameters, design: GemvDesign, overlap: bool) -> N
     block, schedule = _Block(k, p, design), design.schedule
     if overlap and schedule.half_sm:
         v.admit_next_kernel()
-        block.warm()
+        k.comment("While the previous kernel runs, have L2 fetch the start of the first tile.")
+        block.warm(block.first_tile, v.u32(0), p["warm_steps"])
         v.await_previous_kernel()
     elif overlap:
         v.overlap_launches()
@@ -30,12 +31,13 @@ class _Block:
     def __init__(self, k: Builder, p: Parameters, design: GemvDesign) -> None:
         self._k, self._p, self._design, schedule = k, p, design, design.schedule
         batch, within = split_batch(k, p, design.program.batch_rank, v.block_index())
-        self._first_tile, across = k.unpack(["first_tile", "across"], v.divide(within, p["tiles_across"]))
+        self.first_tile, across = k.unpack(["first_tile", "across"], v.divide(within, p["tiles_across"]))
         self._warp, self._lane = k.let("warp", v.warp_index()), k.let("lane", v.lane_index())
         self._left = k.let("left", across * schedule.tokens)
         self._streamed = [*design.weights, *(x for own in design.factors for x in own)]
         self._weights = Tensors(k, p, self._streamed, batch, ("rows", "depth"))
-        self._activations = Tensors(k, p, [design.activations], batch, ("columns", "depth"))
+        activations = Tensors(k, p, [design.activations], batch, ("columns", "depth"))
+        self._sources = dict.fromkeys(self._streamed, self._weights) | {design.activations: activations}
         self._results = Tensors(k, p, design.program.accesses, batch)
         self._decoder = decoder_for(k, design.format, design.weights[0].dtype, design.activations.dtype)
         self._layouts = {
@@ -47,39 +49,53 @@ class _Block:
             )
         }
 
-    def warm(self) -> None:
-        self._k.comment("While the previous kernel runs, have L2 fetch the start of the first tile.")
-        with self._k.loop("step", v.u32(0), self._p["warm_steps"]) as step:
+    def warm(self, tile: Value, first_step: Value, last_step: Value) -> None:
+        with self._k.loop("step", first_step, last_step) as step:
+            in_order = self._k.let("in_order", v.where(step == 0, self._p["steps"], step) - 1)
             for access in self._streamed:
-                self._weights.prefetch(access, self._weights_at(self._first_tile, step))
+                self._weights.prefetch(access, self._region(access, tile, in_order))
 
     def run(self) -> None:
         k, p, design = self._k, self._p, self._design
-        parity = k.let("parity", v.u32(0))
-        current = [k.unpack(["codes", "groups"], x) for x in self._decodable(self._load(self._first_tile, 0))]
-        with k.loop("tile", self._first_tile, p["tiles"], p["tiles_down"]) as tile:
+        parity, last = k.let("parity", v.u32(0)), k.let("last", p["steps"] - 1)
+        words = {x: k.let(f"{x.name}_words", load) for x, load in self._start_loads(self.first_tile, last).items()}
+        with k.loop("tile", self.first_tile, p["tiles"], p["tiles_down"]) as tile:
+            following = k.let("following", tile + p["tiles_down"])
+            if design.schedule.half_sm:
+                k.comment("So few warps cannot keep enough loads in flight, so L2 fetches ahead of them.")
+                self.warm(tile, p["warm_steps"], p["steps"])
+                self.warm(following, v.u32(0), p["warm_steps"])
             region = Region(self._layouts["SUMS"], (k.let("row", self._row(tile)), self._left + self._lane % 4 * 2), 2)
             inputs = {x.name: self._results.load(x, region) for x in design.program.reads}
             sums = [k.let("acc", v.zeros(F32, region.layout)) for _ in design.weights]
-
-            def multiply(step: Value, next_tile: Value, next_step: Any) -> None:
-                origin = self._left + self._lane // 4, self._depth(step)
-                x = self._activations.load(design.activations, Region(self._layouts["ACTIVATIONS"], origin, design.run))
-                upcoming = self._load(next_tile, next_step)
-                for number, acc in enumerate(sums):
-                    k.assign(acc, v.mma_decoded(self._decoder, acc, *current[number], x))
-                for variables, values in zip(current, self._decodable(upcoming), strict=True):
-                    k.assign(variables, values)
-
             k.comment(
-                "Each step loads the next one's weights. The last is apart, so that the others' rows never change."
+                "Each step starts the loads of the next. The one at K's ragged end goes first, and only it is masked."
             )
-            with k.loop("step", v.u32(0), p["steps"] - 1) as step:
-                multiply(step, tile, step + 1)
+            with k.loop("step", v.u32(0), last) as step:
+                self._multiply(sums, words, self._start_loads(tile, step, is_inside=True))
             with k.scope():
-                multiply(p["steps"] - 1, tile + p["tiles_down"], 0)
+                self._multiply(sums, words, self._start_loads(following, last))
             self._finish([v.at_full_scale(self._decoder, acc) for acc in sums], inputs, region, parity)
             k.assign(parity, parity ^ 1)
+
+    def _start_loads(self, tile: Value, step: Value, is_inside: bool = False) -> dict[Access, Value]:
+        """Past the last tile, the rows lie beyond the weight's, and no weight is read."""
+        weights = self._design.weights
+        return {
+            x: tensors.start_load(x, self._region(x, tile, step), is_inside, once=x in weights)
+            for x, tensors in self._sources.items()
+        }
+
+    def _multiply(self, sums: list[Value], words: dict[Access, Value], loads: dict[Access, Value]) -> None:
+        design, anywhere = self._design, (self.first_tile, 0)
+        tiles = {
+            x: tensors.finish_load(x, self._region(x, *anywhere), words[x]) for x, tensors in self._sources.items()
+        }
+        for access, load in loads.items():
+            self._k.assign(words[access], load)
+        for acc, weight, factors in zip(sums, design.weights, design.factors, strict=True):
+            groups = v.prepare(self._decoder, [tiles[x] for x in factors])
+            self._k.assign(acc, v.mma_decoded(self._decoder, acc, tiles[weight], groups, tiles[design.activations]))
 
     def _finish(self, sums: list[Value], inputs: dict[str, Value], region: Region, parity: Value) -> None:
         k, design, warps = self._k, self._design, self._design.schedule.warps
@@ -99,22 +115,11 @@ class _Block:
             for access, result in zip(writes, body(known, [f"{x.name}_tile" for x in writes]), strict=True):
                 self._results.store(access, result, region)
 
-    def _load(self, tile: Value, step: Any) -> dict[Access, Value]:
-        """Past the last tile, the rows lie beyond the weight's, and nothing is read."""
-        region, weights = self._weights_at(tile, step), self._design.weights
-        return {
-            x: self._k.let(f"{x.name}_tile", self._weights.loading(x, region, once=x in weights))
-            for x in self._streamed
-        }
-
-    def _decodable(self, tiles: dict[Access, Value]) -> list[tuple[Value, Value]]:
-        design = self._design
-        return [
-            (v.as_words(tiles[weight]), v.prepare(self._decoder, [tiles[x] for x in factors]))
-            for weight, factors in zip(design.weights, design.factors, strict=True)
-        ]
-
-    def _weights_at(self, tile: Value, step: Any) -> Region:
+    def _region(self, access: Access, tile: Value, step: Any) -> Region:
+        if access is self._design.activations:
+            return Region(
+                self._layouts["ACTIVATIONS"], (self._left + self._lane // 4, self._depth(step)), self._design.run
+            )
         return Region(self._layouts["WEIGHTS"], (self._row(tile), self._depth(step)), self._design.run)
 
     def _row(self, tile: Value) -> Value:

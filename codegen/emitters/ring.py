@@ -16,15 +16,15 @@ class Ring:
         self._k, self._schedule, self._smem = k, footprint.schedule, smem
         self._stages = k.constant("STAGES", footprint.schedule.stages)
         self._stage_bytes = k.constant("STAGE_BYTES", footprint.stage_bytes)
-        self._stage, self._phase = k.unpack(["stage", "phase"], (v.u32(0), v.u32(0)))
+        self.stage, self._phase = k.unpack(["stage", "phase"], (v.u32(0), v.u32(0)))
 
     @property
     def slot(self) -> Value:
         """The address of the present stage."""
-        return self._smem + self._stage * self._stage_bytes
+        return self._smem + self.stage * self._stage_bytes
 
     def advance(self) -> None:
-        self._k.assign([self._stage, self._phase], v.next_stage(self._stage, self._phase, self._stages))
+        self._k.assign([self.stage, self._phase], v.next_stage(self.stage, self._phase, self._stages))
 
 
 class CopyRing(Ring):
@@ -70,7 +70,7 @@ class BarrierRing(Ring):
     def produce(self, expected: Value) -> Iterator[tuple[Value, Value]]:
         """Claim the next stage for `expected` bytes. Yields its address, and the barrier that they must report to."""
         self._await_empty()
-        landed = self._k.let("landed", self._full + BARRIER_BYTES * self._stage)
+        landed = self._k.let("landed", self._full + BARRIER_BYTES * self.stage)
         v.barrier_expect(landed, expected)
         yield self._k.let("slot", self.slot), landed
         self.advance()
@@ -84,17 +84,20 @@ class BarrierRing(Ring):
     @contextmanager
     def consume(self) -> Iterator[tuple[Value, Value]]:
         """Wait for the next stage. Yields its address, and its number for `release`."""
-        v.barrier_wait(self._full + BARRIER_BYTES * self._stage, self._phase)
-        yield self.slot, self._stage
+        self.wait()
+        yield self.slot, self.stage
         self.advance()
+
+    def wait(self) -> None:
+        v.barrier_wait(self._full + BARRIER_BYTES * self.stage, self._phase)
 
     def release(self, stage: Value) -> None:
         v.barrier_arrive(self._empty + BARRIER_BYTES * stage, self._schedule.multicast_size)
 
     def skip(self, count: Value) -> None:
         """Pass over the stages that another consumer takes."""
-        self._k.assign([self._stage, self._phase], v.skip_stages(self._stage, self._phase, self._stages, count))
+        self._k.assign([self.stage, self._phase], v.skip_stages(self.stage, self._phase, self._stages, count))
 
     def _await_empty(self) -> None:
         # A fresh barrier counts the phase before its first as complete, so the first lap does not wait.
-        v.barrier_wait(self._empty + BARRIER_BYTES * self._stage, self._phase ^ 1)
+        v.barrier_wait(self._empty + BARRIER_BYTES * self.stage, self._phase ^ 1)

@@ -1,10 +1,9 @@
 """What a Hopper consumer does with each stage of the ring: multiply it, decode it first, or scale its product."""
 
 import functools
+import itertools
 import operator
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,8 @@ from fuser.codegen.formats import F32, FORMATS, OPERAND_FORMATS
 from fuser.ir.quantization import QuantizedFormat, Scaled
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
+
+_NARROW = 64
 
 
 class Place(NamedTuple):
@@ -46,14 +47,13 @@ class Step:
         assert isinstance(design.footprint, HopperFootprint)
         self._k, self._p, self._design, self._footprint = k, p, design, design.footprint
         footprint, s = design.footprint, design.footprint.schedule
-        rows, (_, columns, depth) = footprint.consumer_tile[0], s.warp_tile
-        parts = range(0, s.cta_tile[0], footprint.result_tile[0])
-        tops, format = (
-            [part + top for part in parts for top in range(0, rows, 64)],
+        rows, (_, columns, depth), format = (
+            footprint.consumer_tile[0],
+            s.warp_tile,
             OPERAND_FORMATS[footprint.demands.dtype],
         )
         self._mma = k.constant(
-            "MMA", call(k.imported("Wgmma"), format, tops, columns, depth, *operand_tiles(k, design))
+            "MMA", call(k.imported("Wgmma"), format, *self._instruction(), depth, *operand_tiles(k, design))
         )
         self._k_group: Any = group // (s.consumers // s.k_groups) if s.k_groups > 1 else 0
         # A consumer's share of an operand starts at a whole line or a whole panel, so its offset is proportional.
@@ -77,20 +77,14 @@ class Step:
         k = self._k
         self._start(place)
         # The first stage overwrites the accumulator, which so needs no zeroing and is dead between tiles.
-        with self._stage(0), ring.consume() as (slot, stage):
-            acc = k.let("acc", self._multiply(slot, None))
+        with ring.consume() as (slot, stage):
+            acc = k.let("acc", self._multiply(slot, 0, None))
             held = k.let("held", stage)
         k.comment("Under the first products: fetch what the epilogue reads.")
         meanwhile()
         k.comment("One stage's products are always in flight, so each stage is released a step late.")
-        with (
-            k.loop("k_tile", v.u32(1), self._p["k_tiles"]) as k_tile,
-            self._stage(k_tile),
-            ring.consume() as (slot, stage),
-        ):
-            k.assign(acc, self._multiply(slot, acc))
-            v.wgmma_retire_previous()
-            ring.release(held)
+        with k.loop("k_tile", v.u32(1), self._p["k_tiles"]) as k_tile, ring.consume() as (slot, stage):
+            self._continue(acc, slot, k_tile, lambda: ring.release(held))
             k.assign(held, stage)
 
         def finish() -> Value:
@@ -100,22 +94,30 @@ class Step:
 
         return finish
 
+    def _instruction(self) -> tuple[list[int], int]:
+        """What one issue multiplies: 64 rows from each of these in the consumer's share of A, by so many columns."""
+        footprint = self._footprint
+        parts = range(0, footprint.schedule.cta_tile[0], footprint.result_tile[0])
+        return [
+            part + top for part in parts for top in range(0, footprint.consumer_tile[0], 64)
+        ], footprint.schedule.warp_tile[1]
+
     def _start(self, place: Callable[[], Place]) -> None:
         """Before a tile's first stage."""
         if self._footprint.schedule.half_sm:
             v.await_previous_kernel()
 
-    @contextmanager
-    def _stage(self, k_tile: Any) -> Iterator[None]:
-        """Around each stage."""
-        yield
+    def _continue(self, acc: Value, slot: Value, k_tile: Value, release_previous: Callable[[], None]) -> None:
+        self._k.assign(acc, self._multiply(slot, k_tile, acc))
+        v.wgmma_retire_previous()
+        release_previous()
 
-    def _multiply(self, slot: Value, acc: Value | None) -> Value:
+    def _multiply(self, slot: Value, k_tile: Any, acc: Value | None) -> Value:
         a, b = (slot + offset for offset in self._offsets)
         return v.wgmma_start(self._mma, a, b) if acc is None else v.wgmma(self._mma, acc, a, b)
 
 
-class _ScaledStep(Step, ABC):
+class _ScaledStep(Step):
     """Consumers load the operands' scales themselves, a stage ahead. Their layouts are too many and too narrow for TMA."""
 
     def _start(self, place: Callable[[], Place]) -> None:
@@ -131,20 +133,20 @@ class _ScaledStep(Step, ABC):
                     for access in own:
                         tensors.prefetch(access, self._region(side, k_tile))
         super()._start(place)
-        self._factors = k.let("factors", self._prepared(self._load(0)))
+        self._words = {
+            x: k.let(f"{x.name}_words", tensors.start_load(x, self._region(side, 0)))
+            for side, tensors, own in self._sources
+            for x in own
+        }
 
-    def _load(self, k_tile: Any) -> list[list[Value]]:
-        return [[tensors.load(x, self._region(side, k_tile)) for x in own] for side, tensors, own in self._sources]
-
-    @abstractmethod
-    def _prepared(self, tiles: list[list[Value]]) -> list[Value]:
-        """From each operand's factors to what the products need."""
-
-    @contextmanager
-    def _stage(self, k_tile: Any) -> Iterator[None]:
-        upcoming = self._load(k_tile + 1)
-        yield
-        self._k.assign(self._factors, self._prepared(upcoming))
+    def _factors(self, k_tile: Any) -> list[list[Value]]:
+        """Each operand's factors for this stage. Those for the next start to load."""
+        tiles: list[list[Value]] = []
+        for side, tensors, own in self._sources:
+            tiles.append([tensors.finish_load(x, self._region(side, k_tile), self._words[x]) for x in own])
+            for access in own:
+                self._k.assign(self._words[access], tensors.start_load(access, self._region(side, k_tile + 1)))
+        return tiles
 
     def _region(self, side: int, k_tile: Any) -> Region:
         """Of an operand's own lines by K: the lines that the thread has sums for, and its share of a stage."""
@@ -177,39 +179,62 @@ class DecodingStep(_ScaledStep):
         finish = super().mainloop(ring, place, meanwhile)
         return lambda: k.let("total", v.at_full_scale(decoder, finish()))
 
-    def _multiply(self, slot: Value, acc: Value | None) -> Value:
-        addresses = (slot + offset for offset in self._offsets)
-        return v.wgmma_decoded(self._mma, self._decoding, *addresses, self._factors, *([] if acc is None else [acc]))
+    def _continue(self, acc: Value, slot: Value, k_tile: Value, release_previous: Callable[[], None]) -> None:
+        """Narrow products end sooner than a stage is decoded, so waiting for them frees the last stage a step earlier."""
+        if self._footprint.schedule.warp_tile[1] > _NARROW:
+            return super()._continue(acc, slot, k_tile, release_previous)
+        v.wgmma_retire_all()
+        release_previous()
+        return self._k.assign(acc, self._multiply(slot, k_tile, acc))
 
-    def _prepared(self, tiles: list[list[Value]]) -> list[Value]:
-        return [v.prepare(self._decoder, own) for own in tiles[:-1]]
+    def _multiply(self, slot: Value, k_tile: Any, acc: Value | None) -> Value:
+        addresses = (slot + offset for offset in self._offsets)
+        groups = self._k.let("groups", [v.prepare(self._decoder, own) for own in self._factors(k_tile)[:-1]])
+        return v.wgmma_decoded(self._mma, self._decoding, *addresses, groups, *([] if acc is None else [acc]))
 
 
 class PromotingStep(_ScaledStep):
-    """FP8: each stage's product is scaled and added to a total in fp32."""
+    """FP8: each stage's product is scaled and added to a total in fp32.
+
+    One set of registers serves for each 64 rows of each product in turn, while other consumers have the tensor cores.
+    So that the gap is short, whatever else there is to do is done while a product is in flight.
+    """
 
     def mainloop(
         self, ring: BarrierRing, place: Callable[[], Place], meanwhile: Callable[[], object]
     ) -> Callable[[], Value]:
-        k, footprint = self._k, self._footprint
+        k, footprint, s = self._k, self._footprint, self._footprint.schedule
+        (rows, columns), (down, across) = footprint.consumer_tile, footprint.demands.counts
+        (a, b), (a_tile, b_tile) = self._offsets, footprint.operands
+        parts = list(itertools.product(range(down), range(0, rows, 64), range(across)))
         self._start(place)
         meanwhile()
-        total = k.let(
-            "total", v.zeros(F32, k.constant("SUMS", call(k.imported("fragment"), *footprint.schedule.warp_tile[:2])))
-        )
-        with (
-            k.loop("k_tile", v.u32(0), self._p["k_tiles"]) as k_tile,
-            self._stage(k_tile),
-            ring.consume() as (slot, stage),
-        ):
-            addresses = (slot + offset for offset in self._offsets)
-            k.assign(total, v.wgmma_promoted(self._mma, total, *addresses, self._factors, footprint.consumer_tile))
-            ring.release(stage)
+        total = k.let("total", v.zeros(F32, k.constant("SUMS", call(k.imported("fragment"), *s.warp_tile[:2]))))
+        ring.wait()
+        with k.loop("k_tile", v.u32(0), self._p["k_tiles"]) as k_tile:
+            slot, stage = k.unpack(["slot", "held"], (ring.slot, ring.stage))
+            for number, (i, top, j) in enumerate(parts):
+                offsets = a + a_tile.offset(i * footprint.result_tile[0] + top, 0), b + b_tile.offset(j * columns, 0)
+                pending = k.let("pending", v.wgmma_start(self._mma, *(slot + offset for offset in offsets)))
+                if number == 0:
+                    scales = self._scales(k_tile)
+                if is_last := number == len(parts) - 1:
+                    ring.advance()
+                    with k.when(k_tile + 1 < self._p["k_tiles"]):
+                        ring.wait()
+                product = k.let("product", v.wgmma_wait(pending))
+                if is_last:
+                    ring.release(stage)
+                k.assign(total, v.promote(total, product, (i * rows + top, j * columns), scales[i + j], top))
         return lambda: total
 
-    def _prepared(self, tiles: list[list[Value]]) -> list[Value]:
-        """One tile of scales for each product."""
+    def _instruction(self) -> tuple[list[int], int]:
+        return [0], self._footprint.consumer_tile[1]
+
+    def _scales(self, k_tile: Value) -> list[Value]:
+        """One tile for each product."""
         sides: list[list[list[Value]]] = [[], []]
-        for side, own in zip(self._footprint.demands.sides, tiles, strict=True):
+        for side, own in zip(self._footprint.demands.sides, self._factors(k_tile), strict=True):
             sides[side].append([v.f32(v.along(side, x)) for x in own])
-        return [functools.reduce(operator.mul, a + b) if a + b else v.f32(1) for a in sides[0] for b in sides[1]]
+        products = (a + b or [v.f32(1)] for a in sides[0] for b in sides[1])
+        return [self._k.let("scale", functools.reduce(operator.mul, factors)) for factors in products]

@@ -87,16 +87,25 @@ class Tensors:
         self._matrices = {x.name: matrix_of(k, p, x, batch) for x in accesses if f"{x.name}_start" in p}
 
     def load(self, access: Access, region: Region) -> Value:
-        return self._k.let(f"{access.name}_tile", self.loading(access, region))
-
-    def loading(self, access: Access, region: Region, once: bool = False) -> Value:
-        """The expression that loads a tile."""
         matrix, layout, vector = self._matrices[access.name], self.layout(access, region), _vector(access, region)
         if access.is_counter:
-            return v.positions(vector, matrix, layout, region.origin)
-        down = math.gcd(access.vector_down, region.run_down)
-        load, vector = (v.load_down, down) if down > 1 else (v.load_once if once else v.load, vector)
-        return load(FORMATS[access.dtype], vector, matrix, layout, region.origin, self.extents)
+            tile = v.positions(vector, matrix, layout, region.origin)
+        else:
+            down = math.gcd(access.vector_down, region.run_down)
+            load, vector = (v.load_down, down) if down > 1 else (v.load, vector)
+            tile = load(FORMATS[access.dtype], vector, matrix, layout, region.origin, self.extents)
+        return self._k.let(f"{access.name}_tile", tile)
+
+    def start_load(self, access: Access, region: Region, is_inside: bool = False, once: bool = False) -> Value:
+        """The expression for a load's registers. If the region `is_inside` the columns, it checks only the rows."""
+        extents = self.extents[: 1 if is_inside else 2]
+        return v.load_words(*self._description(access, region), region.origin, extents, *[1] * once)
+
+    def finish_load(self, access: Access, region: Region, words: Value) -> Value:
+        return self._k.let(f"{access.name}_tile", v.from_words(words, *self._description(access, region)))
+
+    def _description(self, access: Access, region: Region) -> tuple[Any, ...]:
+        return FORMATS[access.dtype], _vector(access, region), self._matrices[access.name], self.layout(access, region)
 
     def prefetch(self, access: Access, region: Region) -> None:
         matrix, layout = self._matrices[access.name], self.layout(access, region)

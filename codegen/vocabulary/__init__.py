@@ -20,7 +20,6 @@ from fuser.codegen.vocabulary.decoding import (
     NVFP4Decoder,
     PlainDecoder,
     UInt4Decoder,
-    as_words,
     at_full_scale,
     prepare,
 )
@@ -63,9 +62,10 @@ from fuser.codegen.vocabulary.layout import Layout, fragment, in_blocks, runs, s
 from fuser.codegen.vocabulary.memory import (
     along,
     clear_padding,
+    from_words,
     load,
     load_down,
-    load_once,
+    load_words,
     positions,
     prefetch,
     share_row,
@@ -128,9 +128,10 @@ from fuser.codegen.vocabulary.warp_mma import Mma, mma_decoded, mma_sync, read_f
 from fuser.codegen.vocabulary.warpgroup_mma import (
     Decoding,
     Wgmma,
+    promote,
     wgmma,
     wgmma_decoded,
-    wgmma_promoted,
+    wgmma_retire_all,
     wgmma_retire_previous,
     wgmma_start,
     wgmma_wait,

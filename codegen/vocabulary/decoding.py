@@ -181,12 +181,5 @@ def prepare(decoder: Decoder, factors: Sequence[Tile]) -> tuple[Tile, ...]:
 
 
 @primitive
-def as_words(tile: Tile) -> Tile:
-    """A tile's bits, row by row. A loop carries these more cheaply than it does bytes."""
-    words, rows = words_of(tile, tile.layout), tile.layout.rows or (0,)
-    return Tile(U32, Layout(rows, tuple(range(len(words) // len(rows)))), words)
-
-
-@primitive
 def at_full_scale(decoder: Decoder, sums: Tile) -> Tile:
     return sums * decoder.shortfall

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -25,6 +25,8 @@ class Layout:
     rows: tuple[int, ...] | None = None
     columns: tuple[int, ...] | None = None
     block: tuple[int, int] = (1, 1)
+    is_aligned: bool = field(default=False, repr=False)
+    """Whether threads' origins have no bit in common with these offsets."""
 
     @cached_property
     def positions(self) -> list[tuple[int, int]]:
@@ -59,7 +61,8 @@ class Layout:
 
 def in_blocks(layout: Layout, block: Sequence[int]) -> Layout:
     """The layout of a value for each block. Threads' origins must lie so that all group their elements alike."""
-    return _layout(*(_in_blocks(*axis, size) for axis, size in zip(layout._axes, block, strict=True)))
+    axes = (_in_blocks(*axis, size) for axis, size in zip(layout._axes, block, strict=True))
+    return replace(_layout(*axes), is_aligned=layout.is_aligned)
 
 
 def _in_blocks(offsets: tuple[int, ...] | None, own: int, size: int) -> _Axis:
@@ -94,4 +97,4 @@ def strips(threads: tuple[int, int], run: int, repeats: tuple[int, int]) -> Layo
 
 def runs(rows: Sequence[int], run: int, count: int = 1) -> Layout:
     """In each of these rows, `count` runs of columns. The three lanes beside this one hold the runs in between."""
-    return Layout(tuple(rows), tuple(4 * run * i + j for i in range(count) for j in range(run)))
+    return Layout(tuple(rows), tuple(4 * run * i + j for i in range(count) for j in range(run)), is_aligned=True)

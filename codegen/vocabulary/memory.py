@@ -26,23 +26,30 @@ A `Tiling` in place of the column stride reorders the elements."""
 @primitive
 def load(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
     """Read this thread's elements, `vector` at a time. Those beyond `extents` read as zero."""
-    return _load("", format, vector, matrix, layout, origin, extents)
+    return from_words(load_words(format, vector, matrix, layout, origin, extents), format, vector, matrix, layout)
 
 
 @primitive
-def load_once(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
-    """As `load`, but it leaves L1 to what will be read again."""
-    return _load(".L1::no_allocate", format, vector, matrix, layout, origin, extents)
+def load_words(
+    format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Sequence[Tile], once: int = 0
+) -> Tile:
+    """The registers that `load` fills. A loop can carry them to its next turn without waiting for them.
 
-
-def _load(hint: str, format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
-    layout, bits = _varying(layout, matrix), vector * format.bits
-    text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p ld.global" + hint + _width(bits) + " {{{out}}}, [{1}+{2}]; }}"
-    words = []
+    With only the rows' extent, columns are not checked, and rows beyond it are left undefined. What is read `once`
+    stays out of L1.
+    """
+    layout, bits, is_zeroed = _varying(layout, matrix), vector * format.bits, len(extents) > 1
+    name = f"ld.global{'.L1::no_allocate' * once}{_width(bits)}"
+    text, words = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p " + name + " {{{out}}}, [{1}+{2}]; }}", []
     for inside, address, offset in accesses(format, vector, matrix, layout, origin, extents):
-        zeros = [WORD(0)] * max(1, bits // 32)
-        words += ptx(text, inside, address, offset, returns=[WORD] * len(zeros), tied=zeros)
-    return tile_of(format, layout, words, min(bits, 32))
+        count = max(1, bits // 32)
+        words += ptx(text, inside, address, offset, returns=[WORD] * count, tied=[WORD(0)] * count * is_zeroed)
+    return Tile(U32, Layout(None, tuple(range(len(words)))), words)
+
+
+@primitive
+def from_words(words: Tile, format: Format, vector: int, matrix: Matrix, layout: Layout) -> Tile:
+    return tile_of(format, _varying(layout, matrix), words.registers, min(vector * format.bits, 32))
 
 
 @primitive
@@ -211,22 +218,27 @@ def _offset(matrix: Matrix, row: Tile, column: Tile) -> Tile:
 
 
 def accesses(
-    format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair
+    format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Sequence[Tile]
 ) -> Iterator[tuple[Tile, Tile, int]]:
     """For each run of `vector` elements: whether it is in bounds, an address, and a constant offset from that."""
     (address, row_stride, column_stride), (height, width) = matrix, layout.block
     top, left = _in_blocks(layout, origin)
     corner = address + _offset(matrix, top, left) * format.bytes
-    rows_left, columns_left = (
+    rows_left, *columns_left = (
         convert(I32 if n.format == U32 else I64, n - i)
-        for i, n in zip((top * height, left * width), extents, strict=True)
+        for i, n in zip((top * height, left * width), extents, strict=False)
     )
     always = Tile.constant(PRED, True)
     for row in layout.rows or (0,):
         row_inside = rows_left > row * height if layout.rows else always
         start, reached = corner + row * format.bytes * row_stride, 0
         for column in (layout.columns or (0,))[::vector]:
-            inside = convert(U32, row_inside & (columns_left > column * width) if layout.columns else row_inside)
+            inside = convert(
+                U32, row_inside & (columns_left[0] > column * width) if layout.columns and columns_left else row_inside
+            )
+            if isinstance(column_stride, Tiling) and layout.is_aligned:  # A tiling only moves bits, so offsets add up.
+                yield inside, corner, column_stride.offset(row, column, 0) * format.bytes
+                continue
             if isinstance(column_stride, Tiling):
                 yield inside, address + _offset(matrix, top + row, left + column) * format.bytes, 0
                 continue

@@ -9,6 +9,7 @@ from llvmlite import ir
 from fuser.codegen.formats import U32, Format
 from fuser.codegen.vocabulary.decoding import Decoder, Groups
 from fuser.codegen.vocabulary.layout import SCALAR, Layout
+from fuser.codegen.vocabulary.memory import words_of
 from fuser.codegen.vocabulary.shared import swizzled
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index
@@ -69,7 +70,7 @@ def mma_sync(mma: Mma, acc: Tile, fragments: Tile) -> Tile:
 
 @primitive
 def mma_decoded(decoder: Decoder, acc: Tile, codes: Tile, factors: Sequence[Tile], activations: Tile) -> Tile:
-    """Add the product of some rows' words of codes, and of activations that the thread holds at the same places in K.
+    """Add the product of some rows' codes, and of activations that the thread holds at the same places in K.
 
     A sum does not depend on its order, so each thread's neighbours along K can fill its places in the instruction.
     """
@@ -89,9 +90,8 @@ def mma_decoded(decoder: Decoder, acc: Tile, codes: Tile, factors: Sequence[Tile
 
 
 def _by_row(tile: Tile) -> dict[int, list[ir.Value]]:
-    rows = tile.layout.rows or (0,)
-    count = len(tile.registers) // len(rows)
-    return {row: tile.registers[i * count : (i + 1) * count] for i, row in enumerate(rows)}
+    rows, words = tile.layout.rows or (0,), words_of(tile, tile.layout)
+    return {row: words[i * len(words) // len(rows) :][: len(words) // len(rows)] for i, row in enumerate(rows)}
 
 
 def _multiply(

@@ -76,6 +76,11 @@ def wgmma_retire_previous() -> None:
 
 
 @primitive
+def wgmma_retire_all() -> None:
+    ptx("wgmma.wait_group.sync.aligned 0;")
+
+
+@primitive
 def wgmma_wait(acc: Pending) -> Tile:
     """The registers pass through the wait, so that no read of them can move above it."""
     kinds = [register.type for register in acc.registers]
@@ -83,19 +88,15 @@ def wgmma_wait(acc: Pending) -> Tile:
 
 
 @primitive
-def wgmma_promoted(mma: Wgmma, total: Tile, a: Tile, b: Tile, scales: Sequence[Tile], extents: tuple[int, int]) -> Tile:
-    """Add the product of two FP8 tiles to an fp32 total. Each part of it of these extents has one tile of `scales`.
-
-    One set of registers serves for each 64 rows of each part in turn. The other consumers keep the tensor cores busy.
-    """
-    totals, (height, width) = dict(zip(total.layout.positions, total.registers, strict=True)), extents
-    for (number, top), left in itertools.product(enumerate(mma.tops), range(0, mma.columns, width)):
-        product = wgmma_wait(_issue(replace(mma, tops=(top,), columns=width), [], a, b + mma.b.offset(left, 0)))
-        for (row, column), value in zip(product.layout.positions, product.registers, strict=True):
-            at = 64 * number + row, left + column
-            own, scale = Layout((at[0] % height,), (column,)), scales[at[0] // height + left // width]
-            scaled = llvm().fmul(value, scale.registers[own.indices_in(scale.layout)[0]])
-            totals[at] = llvm().fadd(totals[at], scaled)
+def promote(total: Tile, product: Tile, corner: tuple[int, int], scale: Tile, top: int) -> Tile:
+    """Add a product, times the scales from row `top` of their tile, to the part of a total that starts at `corner`."""
+    totals = dict(zip(total.layout.positions, total.registers, strict=True))
+    scales = replace(product.layout, rows=tuple(top + row for row in product.layout.rows or ())).indices_in(
+        scale.layout
+    )
+    for (row, column), value, index in zip(product.layout.positions, product.registers, scales, strict=True):
+        at = corner[0] + row, corner[1] + column
+        totals[at] = llvm().fadd(totals[at], llvm().fmul(value, scale.registers[index]))
     return Tile(F32, total.layout, list(totals.values()))
 
 

@@ -34,9 +34,12 @@ def preserving(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 
 def race(
-    contenders: Mapping[Name, Callable[[], object]], rounds: int = 30, device: torch.device | None = None
+    contenders: Mapping[Name, Callable[[], object]],
+    rounds: int = 30,
+    device: torch.device | None = None,
+    dirty: bool = True,
 ) -> dict[Name, float]:
-    """The median GPU time of each contender, in seconds, between CUDA events."""
+    """The median GPU time of each contender, in seconds, between CUDA events. L2 starts full of other data, written if `dirty`."""
     if rounds < 1:
         raise ArgumentError(f"`rounds` must be at least 1, not {rounds}")
     with torch.cuda.device(require_gpu(device)):
@@ -48,7 +51,7 @@ def race(
             for name, run in contenders.items():
                 start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
                 torch.cuda._sleep(_HEAD_START_CLOCKS)
-                flush.zero_()
+                flush.zero_() if dirty else flush.view(torch.int64).max()
                 start.record()
                 run()
                 stop.record()

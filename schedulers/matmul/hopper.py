@@ -124,6 +124,8 @@ class HopperFootprint(Footprint):
             return f"a cluster can split K at most {MAX_CLUSTER} ways, not {s.split_k}"
         if s.k_groups > 1 and (self.demands.is_promoted or s.warp_tile[2] < 64 or s.warp_tile[2].bit_count() > 1):
             return f"consumers that divide K each need a power of two of it from 64, and no FP8, not {s.warp_tile}"
+        if any(self.demands.factors) and (tile := self.consumer_tile)[0] not in (64, 128):
+            return f"a consumer that scales its operands finishes 64 or 128 rows, not {tile[0]}"
         for side, factors in zip(self.demands.sides, self.demands.factors, strict=True):
             for size in {x.block[0] for x in factors if x.varies_by_row}:
                 if size % (own := self.consumer_tile[side]) and own % size:
@@ -178,14 +180,17 @@ class HopperFootprint(Footprint):
     def shared_limit(self) -> int:
         return (self.target.shared_bytes + RESERVED_BYTES) // self.blocks_per_sm - RESERVED_BYTES
 
-    @property
+    @cached_property
     def decoding_depth(self) -> int:
         """How much of K a consumer decodes while the products of the part before are in flight."""
-        return (
-            64
-            if self.schedule.warp_tile[2] >= 128 and self.accumulator_registers <= 32 and self._registers >= 96
-            else 32
-        )
+        has_room = self._registers - self.accumulator_registers - SPARE_REGISTERS >= self._decoding_registers(64)
+        return 64 if self.schedule.warp_tile[2] >= 128 and self.accumulator_registers <= 32 and has_room else 32
+
+    def _decoding_registers(self, depth: int) -> int:
+        """Two parts' codes and their decoded values, and a lane's scales for two stages."""
+        (rows, _, stage), factors = self.schedule.warp_tile, self.demands.factors[0]
+        groups = sum(ceil_div(stage, x.block[1] * (4 if stage >= 8 * x.block[1] else 1)) for x in factors)
+        return rows // 64 * (depth // 2 + depth * self.demands.bits[0] // 8 + 2 * groups + 4) + 4
 
     @property
     def natural_stages(self) -> int:
@@ -269,7 +274,7 @@ class HopperFootprint(Footprint):
         if self.schedule.half_sm:
             return {2: (24, 104), 3: (24, 72)}.get(self.schedule.consumers)
         if self.schedule.consumers == 2:
-            return (40, 232) if self.accumulator_registers <= 128 else (24, 240)
+            return (40, 232) if self.accumulator_registers <= 128 and not self.demands.is_promoted else (24, 240)
         return {1: None, 3: (32, 160), 4: (24, 112)}[self.schedule.consumers]
 
     @property
@@ -279,9 +284,9 @@ class HopperFootprint(Footprint):
     @property
     def _step_registers(self) -> int:
         """What the mainloop needs beside the sums: decoded operands or a partial sum, and this stage's and the next's scales."""
-        rows, demands = self.schedule.warp_tile[0], self.demands
+        demands = self.demands
         if demands.decoded:
-            return rows // 64 * (self.decoding_depth // 2 + 64 // demands.bits[0] + 4 * len(demands.factors[0])) - 16
+            return self._decoding_registers(self.decoding_depth)
         if not demands.is_promoted:
             return 0
         lines = [self.consumer_tile[side] // (32, 4)[side] for side in demands.sides]
