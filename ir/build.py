@@ -142,10 +142,14 @@ def permute(x: Node, order: Iterable[int]) -> Node:
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     """Give `x` another shape; one size may be -1."""
+    return Node(Reshape(inferred_shape(shape, x.numel)), x)
+
+
+def inferred_shape(shape: Sequence[int], numel: int) -> tuple[int, ...]:
+    """The shape with its one -1 replaced, if some size makes that many elements."""
     known = -math.prod(shape)
-    if list(shape).count(-1) == 1 and known > 0 and x.numel % known == 0:
-        shape = [x.numel // known if extent == -1 else extent for extent in shape]
-    return Node(Reshape(tuple(shape)), x)
+    can_infer = list(shape).count(-1) == 1 and known > 0 and numel % known == 0
+    return tuple(numel // known if extent == -1 and can_infer else extent for extent in shape)
 
 
 def slice_axis(x: Node, axis: int, window: slice) -> Node:

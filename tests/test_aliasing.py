@@ -263,3 +263,25 @@ def test_random_views_and_writes(seed):
     ours = [torch.arange(16.0).view(4, 4), torch.arange(16.0, 32).view(4, 4).T]
     theirs = [x.clone() for x in ours]
     torch.testing.assert_close(fuser.jit(program)(*ours), program(*theirs))
+
+
+@pytest.mark.parametrize("part", [slice(None), slice(1, 3)])
+def test_a_write_leaves_strides_as_they_were(part):
+    def overwrite(x, y):
+        h = x * 2
+        h[part], x[part] = y[part], y[part]
+        return h, x + 1
+
+    x, y = torch.randn(6, 4).T, torch.randn(4, 6)
+    torch.testing.assert_close(fuser.jit(overwrite)(x.clone(), y), overwrite(x, y), check_stride=True)
+
+
+def test_padding_one_axis_and_cropping_another_leaves_no_gaps():
+    def pad(x):
+        return F.pad(x, [0, 1, 0, -1])
+
+    torch.testing.assert_close(fuser.jit(pad)(x := torch.randn(2, 3, 4)), pad(x), check_stride=True)
+
+
+def test_unflatten_infers_a_size_beside_an_empty_axis():
+    assert fuser.jit(lambda x: x.unflatten(1, (4, -1)) + 1)(torch.empty(0, 8)).shape == (0, 4, 2)

@@ -82,9 +82,11 @@ def pad(input: Node, pad: Sequence[int], mode: str = "constant", value: Operand 
     if len(pad) % 2 or len(pad) > 2 * input.ndim:
         raise IRError(f"pad needs two widths for each of some last axes of {input}, but got {list(pad)}")
     x, filler = input, 0 if value is None else value
-    for axis, before, after in zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False):
+    widths = list(zip(reversed(range(x.ndim)), pad[::2], pad[1::2], strict=False))
+    for axis, before, after in widths:  # Cropping comes first, so that the result has no gaps.
         if min(before, after) < 0:
             x = narrow(x, axis, -min(before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+    for axis, before, after in widths:
         shapes = [(*x.shape[:axis], max(width, 0), *x.shape[axis + 1 :]) for width in (before, after)]
         first, last = (full(shape, filler, dtype=x.dtype) for shape in shapes)
         x = cat([first, x, last], axis) if max(before, after) > 0 else x

@@ -65,7 +65,8 @@ def flatten(input: Node, start_dim: int = 0, end_dim: int = -1) -> Node:
 @views("unflatten")
 def unflatten(input: Node, dim: int, sizes: Sequence[int]) -> Node:
     axis = find_axis(dim, input)
-    return build.reshape(input, (*input.shape[:axis], *sizes, *input.shape[axis + 1 :]))
+    parts = build.inferred_shape(sizes, input.shape[axis])
+    return build.reshape(input, (*input.shape[:axis], *parts, *input.shape[axis + 1 :]))
 
 
 @views("narrow")

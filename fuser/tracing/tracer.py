@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map_only
 from fuser.arguments import assemble
 from fuser.encoded import Encoded
 from fuser.ir import Fusion, Node, build
-from fuser.ir.arithmetic import Cast, Detach
+from fuser.ir.arithmetic import Cast, Copy, Detach
 from fuser.ir.dtypes import HALF
 from fuser.ir.errors import IRError, TraceError
-from fuser.ir.layouts import eager_layout
+from fuser.ir.layouts import eager_layout, frame_of
 from fuser.ir.node import Strided
 from fuser.ir.quantization import Dequantize
 from fuser.schedulers.segment import unique_name
@@ -205,6 +205,10 @@ class Tracer(TorchFunctionMode):
         if memory.argument or value.dtype != old.dtype:
             value = build.cast(value, old.dtype)
         destination.write(value, name, requires_grad)
+        # A write leaves strides as they were, and later results take theirs from them.
+        kept = Strided.dense(memory.node.shape, memory.layout.order)
+        if frame_of(self._layout_of(memory.node)) != frame_of(kept):
+            memory.node = Node(Copy(False, kept.strides), memory.node)
         if memory.argument:
             self.fusion.add_update(memory.argument, memory.node)
         return destination
