@@ -8,7 +8,7 @@ import torch
 
 from fuser.ir import build
 from fuser.ir.arithmetic import Cast, Copy, Detach, MultiplySum, common_shape
-from fuser.ir.assembly import Assembly, Crop, Tiling
+from fuser.ir.assembly import Assembly, Crop, Pad, Tiling
 from fuser.ir.blocks import WHOLE, Reduce, Spread, identity
 from fuser.ir.dtypes import HALF
 from fuser.ir.fusion import Fusion
@@ -91,6 +91,8 @@ def drop_identities(fusion: Fusion) -> Fusion:
             case Copy(contiguous):  # Elsewhere a contiguous copy decides the strides of what follows.
                 return not contiguous or only_feeds_matmuls(node)
             case Crop(_, Tiling()) | Spread():
+                return False
+            case Crop() if isinstance(x.op, Pad):  # They cancel later, even if the padding is of no width.
                 return False
             case Permute(order):
                 return list(order) == sorted(order)

@@ -22,6 +22,8 @@ from fuser.schedulers.windows import is_strided
 
 MAX_RECOMPUTATIONS = 4
 """A value read through more distinct views than this is stored, since views of views multiply its copies."""
+MAX_RECOMPUTING_KERNELS = 8
+"""A value that more kernels need is stored too, or each kernel of a chain would repeat all that came before it."""
 MAX_REDUCTIONS = 8
 """In one kernel. A norm and two quantizers fit."""
 
@@ -79,9 +81,10 @@ class Placement:
         """For each reduction, the frame of what it reduces."""
         self.partners: dict[Node, Node] = {}
         """For a matmul, a later one that shares an operand with it and runs in its kernel."""
+        self.reductions: dict[Node, list[Node]] = defaultdict(list)
+        """For each anchor, those in its kernel."""
         self._last: dict[Node, int] = {}
         """The position of the last anchor that each node depends on."""
-        self._reductions: dict[Node, list[Node]] = defaultdict(list)
         self._apart: dict[Node, str] = {}
         """For an anchor, why it did not join the kernel that computes its operand."""
 
@@ -164,15 +167,15 @@ class Placement:
         self._last[node] = self._last[host.anchor]
         self.operand_frames[node] = host.frame
         self.edges[host.anchor] |= edges_of(host.frame)
-        self._reductions[host.anchor].append(node)
+        self.reductions[host.anchor].append(node)
         if WHOLE in node.op.block or max(node.op.block, default=1) == 1:
             self.homes[node] = replace(host, frame=frame_of(replace(host.frame, shape=node.shape)))
         else:
             self.homes[node] = replace(host, spread=Spread(node.op.block, x.shape))
 
     def _sibling(self, x: Node) -> Home | None:
-        """The latest reduction's space, if `x` is made from one of the tensors that it reads, and from nothing later."""
-        anchor = next((anchor for anchor in reversed(self._reductions) if isinstance(anchor.op, Reduce)), None)
+        """The latest reduction's space, if `x` is made from a tensor that it reads, and from nothing later."""
+        anchor = next((anchor for anchor in reversed(self.reductions) if isinstance(anchor.op, Reduce)), None)
         if anchor is None or anchor.inputs[0].shape != x.shape or self._last[x] >= self._last[anchor]:
             return None
         return Home(anchor, own_frame(x.shape)) if _origins(x) & _origins(anchor.inputs[0]) else None
@@ -180,13 +183,13 @@ class Placement:
     def _bar_to_joining(self, node: Node, host: Home) -> str | None:
         if host.spread or node.inputs[0].numel != max(self.edges[host.anchor]):
             return f"{node.op.label} needs the results of many blocks"
-        if len(self._reductions[host.anchor]) >= MAX_REDUCTIONS:
+        if len(self.reductions[host.anchor]) >= MAX_REDUCTIONS:
             return f"a kernel has at most {MAX_REDUCTIONS} reductions"
         return self._cuts.get((node, host.anchor))
 
     def _join(self, node: Node, operands: list[Node]) -> None:
         """Put a node in the kernel that holds all of `operands`, if each is there at the node's own index."""
-        if not all(x in self.homes for x in operands) or node in self.stored and isinstance(node.op, View):
+        if not all(x in self.homes for x in operands) or (node in self.stored and isinstance(node.op, View)):
             return
         homes = [self.homes[x] for x in operands]
         home, is_sealed = homes[0], (homes[0].anchor, homes[0].anchor) in self._cuts
@@ -203,7 +206,8 @@ class Placement:
                 if frame is None or not self._settle(node, replace(home, frame=frame_of(frame))):
                     self.stored[node] = _REORDERS  # The kernel still writes it, but what follows must read it back.
         elif node.numel and not (is_sealed and node.numel > max(x.numel for x in operands)):
-            if frame := joint_frame(node.shape, [other.frame for other in homes], max(self.edges[home.anchor])):
+            frame = joint_frame(node.shape, [other.frame for other in homes], max(self.edges[home.anchor]))
+            if frame:
                 self._settle(node, replace(home, frame=frame))
 
     def _settle(self, node: Node, home: Home) -> bool:
@@ -252,11 +256,18 @@ class Placement:
 
     def _limit_recomputation(self, updates: Sequence[Node]) -> None:
         paths: dict[Node, set[tuple[View, ...]]] = defaultdict(set, {x: {()} for x in updates})
+        anchors: dict[Node, set[Node]] = defaultdict(set)
         for node in reversed(self.nodes):
-            if len(paths[node]) > MAX_RECOMPUTATIONS and node.inputs and not isinstance(node.op, View | Dequantize):
-                self._store(node, "read through many different views")
-            own = {()} if node in self.stored or node in self.homes else paths[node]
+            if node.inputs and not isinstance(node.op, View | Dequantize):
+                if len(paths[node]) > MAX_RECOMPUTATIONS:
+                    self._store(node, "read through many different views")
+                elif len(anchors[node]) > MAX_RECOMPUTING_KERNELS:
+                    self._store(node, "read by many kernels")
+            own, needing = paths[node], anchors[node]
+            if node in self.stored or node in self.homes:
+                own, needing = {()}, {self.homes[node].anchor} if node in self.homes else set()
             for x in node.inputs:
+                anchors[x] |= needing
                 paths[x] |= {(*views_between(x, node), *path) for path in own}
 
     def _lay_out(self) -> None:

@@ -66,7 +66,7 @@ def split(
             if isinstance(answer, Refusal):
                 # Cutting a kernel changes what its readers get, which may be all that was wrong with them.
                 if answer.fold is not None or unsettled.isdisjoint(node for node, _ in kernel.loads()):
-                    cuts |= _cut(kernel, answer, cuts)
+                    cuts |= _cut(kernel, answer, placement, cuts)
                 unsettled |= {store.provides for store in kernel.stores}
         if len(segments) == len(answers):
             if is_staged or updates.are_safe_in(segments):
@@ -74,11 +74,13 @@ def split(
             is_staged = True
 
 
-def _cut(kernel: Extraction, refusal: Refusal, cuts: Cuts) -> Cuts:
+def _cut(kernel: Extraction, refusal: Refusal, placement: Placement, cuts: Cuts) -> Cuts:
     """The least that is left to give up: the reduction at fault, any other, or windows that are not strided."""
     if refusal.is_decoding:
         raise Undecodable(min(kernel.quantized_operands(), key=lambda x: x.numel), refusal.reason)
-    suspects = [*kernel.reductions[refusal.fold :][: refusal.fold is not None], *reversed(kernel.reductions)]
+    # The placement also knows the reductions that made no fold, and those that the refusal came before.
+    placed = placement.reductions.get(kernel.anchor, []) if kernel.anchor else []
+    suspects = [*kernel.reductions[refusal.fold :][: refusal.fold is not None], *reversed(placed)]
     options = [[(node, kernel.anchor)] for node in suspects] + [[(node, None) for node in kernel.unstrided()]]
     for option in options:
         if untried := [cut for cut in option if cut not in cuts]:

@@ -50,7 +50,7 @@ def window_in_space(whole: Window, views: Sequence[View], frame: Strided, edges:
     divided: list[tuple[int, int]] = []
     """For each index that a spread divides: by how much, and the stride that the quotient takes."""
     indices: list[Strided] = []
-    for view in views:
+    for view in _with_spreads_joined(views):
         if not is_strided(view) and divided:
             raise fault
         if isinstance(view, Spread):
@@ -83,3 +83,14 @@ def window_in_space(whole: Window, views: Sequence[View], frame: Strided, edges:
             blocks[axis] *= size // step if axis in within else 1
     layout = Strided(layout.shape, tuple(strides), offset)
     return replace(whole, layout=layout, blocks=tuple(blocks) if set(blocks) - {1} else (), pitch=pitch)
+
+
+def _with_spreads_joined(views: Sequence[View]) -> list[View]:
+    """Blocks of blocks are larger blocks, as a group of packed pairs is."""
+    joined: list[View] = []
+    for view in views:
+        if joined and isinstance(view, Spread) and isinstance(inner := joined[-1], Spread):
+            joined[-1] = Spread(tuple(a * b for a, b in zip(inner.block, view.block, strict=True)), view.shape)
+        else:
+            joined.append(view)
+    return joined

@@ -49,8 +49,7 @@ def analyse(segment: Segment) -> Problem | Refusal:
     def must_be_tiled(group: list[int]) -> bool:
         axis = group[-1]
         sizes = [*(fold.block[axis] for fold in segment.folds), *(window.block(axis) for window in segment.windows)]
-        is_tiled_row = any(window.pitch and window.strides[axis] == window.pitch for window in segment.windows)
-        return max(sizes) > 1 or is_tiled_row or (is_reduced(group) and not streams)
+        return max(sizes) > 1 or (is_reduced(group) and not streams)
 
     def merit(group: list[int]) -> tuple[bool, bool, bool, int]:
         """The tile's other axis is the one that a transposed input is contiguous along, or else the longest."""
@@ -62,8 +61,14 @@ def analyse(segment: Segment) -> Problem | Refusal:
     forced = list(filter(must_be_tiled, groups))
     if len(forced) > 2:
         return Refusal(f"its blocks and reduced axes are {len(forced)} separate runs in memory, and a tile spans two")
-    columns = forced[1] if len(forced) == 2 else groups[-1] if groups else []
-    rows = max((group for group in groups if group is not columns), key=merit, default=[])
+    if tiled := next((window for window in segment.windows if window.pitch), None):
+        # Its own rows and columns are the tiles', even where it has only one of either.
+        rows, columns = (next((x for x in groups if tiled.strides[x[-1]] == n), []) for n in (tiled.pitch, 1))
+        if any(group not in (rows, columns) for group in forced):
+            return Refusal(f"it works in blocks across the matrices of `{tiled.buffer.name}`, which is tiled")
+    else:
+        columns = forced[1] if len(forced) == 2 else groups[-1] if groups else []
+        rows = max((group for group in groups if group is not columns), key=merit, default=[])
     segment = segment.regrouped([*(group for group in groups if group not in (rows, columns)), rows, columns])
     return Refusal(fault) if (fault := segment.block_fault()) else Problem(segment, streams)
 

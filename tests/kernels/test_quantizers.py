@@ -231,6 +231,29 @@ def test_a_tensor_wide_scale_costs_one_more_pass_and_no_large_intermediate(forma
     assert all(window.buffer.layout.span < 2**12 for kernel in kernels[:2] for window in kernel.segment.writes.values())
 
 
+@pytest.mark.parametrize("shape", [(33, 8), (3, 1, 40), (2, 5, 16)])
+def test_tiled_scales_of_one_row_or_one_column(device, shape):
+    q, _ = check_bits(round_trip, randn(device, *shape), NVFP4())
+    check_bits(fuser.QuantizedTensor.dequantize, q)
+
+
+def test_nvfp4s_dequantized_copy_comes_from_the_quantizers_kernel():
+    plan = fuser.jit(round_trip).plan(meta(4096, 4096), NVFP4(), target="h100")
+    assert [math.prod(kernel.segment.shape) == 4096**2 for kernel in plan.kernels] == [True, False, True]
+
+
+def test_packed_codes_read_their_groups_scales_from_an_earlier_kernel(device):
+    def normalise(x):
+        return fuser.quantize(x - x.amax(-1, keepdim=True), NVFP4())
+
+    check_bits(normalise, randn(device, 40, 64))
+    assert len(fuser.jit(normalise).plan(meta(4096, 4096), target="h100").kernels) == 4
+
+
+def test_a_group_that_spans_axes_of_an_earlier_reduction(device):
+    check_bits(lambda x: fuser.quantize(x.amax(-1).flatten(1), UInt4()), randn(device, 4, 2, 8, 1))
+
+
 def test_a_norms_kernel_starts_on_the_tensor_wide_scale(device):
     def norm_quantize(x):
         normed = F.rms_norm(x, x.shape[1:])
