@@ -1,5 +1,6 @@
 """Rewrites that work on the pieces of a concatenation or a padded tensor, so that the whole need not be stored."""
 
+import functools
 from collections.abc import Sequence
 
 from fuser.ir.arithmetic import Copy
@@ -7,11 +8,13 @@ from fuser.ir.assembly import Assembly, Concatenate, Crop, Pad
 from fuser.ir.blocks import Reduce
 from fuser.ir.fusion import Fusion
 from fuser.ir.meetings import is_elementwise
-from fuser.ir.node import Node
+from fuser.ir.node import Node, Strided
 from fuser.ir.views import Slice
 
 MAX_SUNK_PIECES = 4
 """Each piece gets its own copy of the ops that follow."""
+MAX_NESTED_PIECES = 32
+"""A concatenation of more is stored before it becomes a piece of another, since nesting multiplies pieces."""
 
 
 def read_through_assemblies(fusion: Fusion) -> Fusion:
@@ -20,12 +23,18 @@ def read_through_assemblies(fusion: Fusion) -> Fusion:
         return fusion
     views_of_outputs = {view for x in fusion.outputs for view in _views_in(x)}
 
+    @functools.cache
+    def pieces_in(x: Node) -> int:
+        return sum(map(pieces_in, x.inputs)) if isinstance(x.op, Concatenate) else 1
+
     def rule(node: Node, inputs: Sequence[Node]) -> Node | None:
         match node.op, inputs and inputs[0].op:
             case Slice() as part, Concatenate() if node not in views_of_outputs:
                 return _sliced(inputs[0], part)
             case Crop(shape, tiling), Pad(_, same) if tiling == same and shape == inputs[0].inputs[0].shape:
                 return inputs[0].inputs[0]
+            case Concatenate(), _:
+                return Node(node.op, *(_as_a_whole(x) if pieces_in(x) > MAX_NESTED_PIECES else x for x in inputs))
         return None
 
     return fusion.rebuilt(rule)
@@ -58,9 +67,17 @@ def sink_concatenations(fusion: Fusion) -> Fusion:
     return fusion.rebuilt(rule)
 
 
+def _as_a_whole(x: Node) -> Node:
+    """No rewrite looks through a copy that has strides."""
+    return Node(Copy(True, Strided.dense(x.shape).strides), x)
+
+
 def _sliced(x: Node, part: Slice) -> Node:
     if len(part.indices) == x.shape[part.axis]:
         return x
+    if isinstance(x.op, Slice) and x.op.axis == part.axis and part.indices:  # Or writes in a loop would stack them up.
+        both = x.op.indices[part.indices.start : part.indices.stop : part.indices.step]
+        return Node(Slice(part.axis, range(both.start, both[-1] + 1, both.step)), *x.inputs)
     if not isinstance(x.op, Concatenate) or not part.indices:
         return Node(part, x)
     if part.axis != x.op.axis:
