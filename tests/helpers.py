@@ -72,12 +72,17 @@ def check(function, *args, exact=False, kernels=None, schedule=None, **tolerance
     return results
 
 
-def in_torch(function, *args, **kwargs):
-    """The function's fusion, evaluated through torch on the CPU even inside the `device` fixture."""
+def without_kernels(function, *args, **kwargs):
+    """Call a function so that its fusions of CPU tensors go through torch, even inside the `device` fixture."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fuser.runtime.program.evaluate", fuser.ir.evaluate)
-        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
-        return contextvars.Context().run(fuser.jit(function), *args, **kwargs)
+        return contextvars.Context().run(function, *args, **kwargs)
+
+
+def in_torch(function, *args, **kwargs):
+    """The function's fusion, evaluated through torch on the CPU."""
+    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+    return without_kernels(fuser.jit(function), *args, **kwargs)
 
 
 def assert_same_bits(results, expected):
