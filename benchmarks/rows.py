@@ -72,7 +72,7 @@ class Case(NamedTuple):
 
 
 def draw_case(generator: random.Random, index: int) -> Case:
-    """Rows and columns are uniform in their logarithms. Most widths are multiples of 64, and one in ten is any number."""
+    """Rows and columns are uniform in their logarithms. Most widths are multiples of 64, and a tenth are arbitrary."""
     unit = generator.choices([64, 8, 1], [7, 2, 1])[0]
     rows, columns = round(2 ** generator.uniform(0, 15)), round(2 ** generator.uniform(8, 14)) // unit * unit
     dtype = generator.choices([torch.bfloat16, torch.float16, torch.float32], [3, 1, 1])[0]

@@ -78,7 +78,7 @@ class Candidate(Generic[S]):
 
 
 def overlap(costs: Sequence[Any], sharpness: float) -> Any:
-    """The time of costs that overlap, for each of an array of schedules: their maximum, and more where two are close."""
+    """The time of costs that overlap, for an array of schedules: their maximum, and more where two are close."""
     return sum(cost**sharpness for cost in costs) ** (1 / sharpness)
 
 

@@ -26,7 +26,7 @@ def quotient(x: Tile, scale: Tile) -> Tile:
 
 
 def _in_range(x: Tile, scale: Tile, unit: float = 1) -> tuple[Tile, Tile, Tile]:
-    """x and `unit` times the scale, moved to where reciprocals and remainders are normal numbers; and that reciprocal."""
+    """x and `unit` times the scale, moved to where reciprocals and remainders are normal; and that reciprocal."""
     size = absolute(scale)
     factor = where(size < 2.0**-40, 2.0**64, where(size > 2.0**40, 2.0**-64, Tile.constant(F32, 1)))
     scale = scale * factor * unit
