@@ -140,7 +140,7 @@ def _contenders(case: Case) -> dict[str, Callable[..., Any]]:
     return {"fuser": fuser.jit(case.function), **peers}
 
 
-def _plain(values: Any) -> list[Tensor]:
+def in_memory(values: Any) -> list[Tensor]:
     """The tensors in memory: a quantized one's are its parts."""
     leaves = tree_leaves(values)
     return [y for x in leaves for y in (x.parts.values() if isinstance(x, fuser.QuantizedTensor) else [x])]
@@ -148,13 +148,13 @@ def _plain(values: Any) -> list[Tensor]:
 
 def _measure(case: Case) -> Row:
     args, jitted = case.arguments(), fuser.jit(case.function)
-    results = _plain(jitted(*args))
-    expected = fuser.ir.evaluate(jitted.plan(*args).fusion, _plain(args))
+    results = in_memory(jitted(*args))
+    expected = fuser.ir.evaluate(jitted.plan(*args).fusion, in_memory(args))
     for result, reference in zip(results, expected, strict=True):
         if (wrong := (result.float() != reference.float()).float().mean().item()) > 0.01 * (len(args) > 1):
             raise AssertionError(f"{case.label}: {wrong:.2%} of a result differs from the IR's evaluation in torch")
 
-    moved = sum(x.nbytes for x in (*_plain(args), *results))
+    moved = sum(x.nbytes for x in (*in_memory(args), *results))
     sets, source = copies(args, moved), torch.randn(SHAPE, dtype=torch.bfloat16, device="cuda")
     contenders = {name: (run, sets) for name, run in _contenders(case).items()}
     times = replayed(contenders | {"copy": (torch.clone, copies([source], 2 * source.nbytes))})
