@@ -64,8 +64,10 @@ def split(
         unsettled: set[Node | None] = set()
         for kernel, answer in answers.items():
             if isinstance(answer, Refusal):
-                # Cutting a kernel changes what its readers get, which may be all that was wrong with them.
-                if answer.fold is not None or unsettled.isdisjoint(node for node, _ in kernel.loads()):
+                # Cutting a kernel changes the blocks that its readers get, which may be all that was wrong with them.
+                # No others wait, since a chain of them would take one attempt for each link.
+                may_wait = answer.fold is None and (answer.is_decoding or kernel.unstrided())
+                if not may_wait or unsettled.isdisjoint(node for node, _ in kernel.loads()):
                     cuts |= _cut(kernel, answer, placement, cuts)
                 unsettled |= {store.provides for store in kernel.stores}
         if len(segments) == len(answers):

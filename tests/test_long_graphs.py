@@ -1,9 +1,12 @@
 """The work in a plan, and so the time to make it, grows in proportion to the program."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 import fuser
+from fuser.schedulers.placement import Placement
 from tests.helpers import check, meta, small_integers
 
 
@@ -58,3 +61,17 @@ def test_writes_in_a_loop_do_not_stack_up_slices():
 
 def test_pieces_that_are_stored_on_the_way(device):
     check(lambda x: rolls(x, 14), small_integers(device, 9, 8), exact=True)
+
+
+def test_a_chain_of_refusals_takes_no_more_attempts_for_being_longer(monkeypatch):
+    def attempts(steps):
+        def alternate(x):
+            for step in range(steps):
+                x = x.softmax(step % 2)
+            return x
+
+        monkeypatch.setattr("fuser.schedulers.segmenter.Placement", counted := Mock(wraps=Placement))
+        fuser.jit(alternate).plan(meta(2048, 2048), target="h100")
+        return counted.call_count
+
+    assert attempts(24) <= attempts(12) + 2
