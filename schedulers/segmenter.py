@@ -64,9 +64,11 @@ def split(
         unsettled: set[Node | None] = set()
         for kernel, answer in answers.items():
             if isinstance(answer, Refusal):
-                # Cutting a kernel changes what its readers get, which may be all that was wrong with them.
-                if answer.fold is not None or unsettled.isdisjoint(node for node, _ in kernel.loads()):
-                    cuts |= _cut(kernel, answer, cuts)
+                # Cutting a kernel changes the blocks that its readers get, which may be all that was wrong with them.
+                # No others wait, since a chain of them would take one attempt for each link.
+                may_wait = answer.fold is None and (answer.is_decoding or kernel.unstrided())
+                if not may_wait or unsettled.isdisjoint(node for node, _ in kernel.loads()):
+                    cuts |= _cut(kernel, answer, placement, cuts)
                 unsettled |= {store.provides for store in kernel.stores}
         if len(segments) == len(answers):
             if is_staged or updates.are_safe_in(segments):
@@ -74,11 +76,13 @@ def split(
             is_staged = True
 
 
-def _cut(kernel: Extraction, refusal: Refusal, cuts: Cuts) -> Cuts:
+def _cut(kernel: Extraction, refusal: Refusal, placement: Placement, cuts: Cuts) -> Cuts:
     """The least that is left to give up: the reduction at fault, any other, or windows that are not strided."""
     if refusal.is_decoding:
         raise Undecodable(min(kernel.quantized_operands(), key=lambda x: x.numel), refusal.reason)
-    suspects = [*kernel.reductions[refusal.fold :][: refusal.fold is not None], *reversed(kernel.reductions)]
+    # The placement also knows the reductions that made no fold, and those that the refusal came before.
+    placed = placement.reductions.get(kernel.anchor, []) if kernel.anchor else []
+    suspects = [*kernel.reductions[refusal.fold :][: refusal.fold is not None], *reversed(placed)]
     options = [[(node, kernel.anchor)] for node in suspects] + [[(node, None) for node in kernel.unstrided()]]
     for option in options:
         if untried := [cut for cut in option if cut not in cuts]:
