@@ -96,7 +96,7 @@ class Builder:
     def __init__(self, docstring: str, reserved: Iterable[str]) -> None:
         self._docstring = docstring
         self._globals = {*reserved, *keyword.kwlist, *dir(builtins)}
-        self._taken = set(self._globals)
+        self._taken = dict.fromkeys(self._globals)
         self._imports: set[str] = set()
         self._constants: dict[tuple[str, str], str] = {}
         self._functions: list[list[str]] = []
@@ -123,7 +123,7 @@ class Builder:
         name = self._declare(name)
         self._globals.add(name)
         outer = self._lines, self._depth, self._taken
-        self._lines, self._depth, self._taken = [], 0, set(self._globals)
+        self._lines, self._depth, self._taken = [], 0, dict.fromkeys(self._globals)
         token = current_builder.set(self)
         try:
             if decorator:
@@ -135,14 +135,37 @@ class Builder:
         finally:
             current_builder.reset(token)
             self._lines, self._depth, self._taken = outer
-            self._taken |= self._globals
+            self._taken |= dict.fromkeys(self._globals)
+
+    @contextmanager
+    def piece(self, name: str, *parameters: str) -> Iterator[list[Value]]:
+        """Define a device function for a hand-written kernel. It takes the present `variables` as one tuple."""
+        self._lines, variables = [f"@{self.imported('device_function')}"], self.variables
+        self._functions.append(self._lines)
+        token = current_builder.set(self)
+        try:
+            self._line(f"def {name}({', '.join(['variables', *parameters])}):")
+            self._depth = 1
+            self.assign(variables, _named("variables"))
+            yield list(map(_named, parameters))
+        finally:
+            current_builder.reset(token)
+            self._depth = 0
+
+    def declare(self, names: Iterable[str]) -> list[Value]:
+        return [_named(self._declare(name)) for name in names]
+
+    @property
+    def variables(self) -> list[Value]:
+        """Those in scope, in the order of their declaration."""
+        return [_named(name) for name in self._taken if name not in self._globals]
 
     def let(self, name: str, value: Any) -> Value:
         """Evaluate `value` here, into a new variable."""
         return self.unpack([name], value, as_tuple=False)[0]
 
     def unpack(self, names: Sequence[str], value: Any, as_tuple: bool = True) -> list[Value]:
-        variables = [_named(self._declare(name)) for name in names]
+        variables = self.declare(names)
         self.assign(variables if as_tuple else variables[0], value)
         return variables
 
@@ -179,9 +202,9 @@ class Builder:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Variables declared inside give their names back at the end."""
-        before = set(self._taken)
+        before = dict(self._taken)
         yield
-        self._taken = before | self._globals
+        self._taken = before | dict.fromkeys(self._globals)
 
     def source(self) -> str:
         imports = f"from {VOCABULARY} import ({_listed(sorted(self._imports), LINE_LENGTH)})"
@@ -199,7 +222,7 @@ class Builder:
 
     def _declare(self, name: str) -> str:
         name = unique_name(name, self._taken)
-        self._taken.add(name)
+        self._taken[name] = None
         return name
 
     def _line(self, text: str) -> None:

@@ -1,17 +1,18 @@
 """From a recipe to numba source, and from that source to a cubin. Importing this module imports numba."""
 
+import importlib
 import inspect
 import linecache
 import re
 from collections.abc import Callable
 from hashlib import sha256
-from typing import Any
+from types import ModuleType
 
 from fuser.codegen import vocabulary
 from fuser.codegen.builder import Builder
-from fuser.codegen.emitters.ampere import emit_ampere
+from fuser.codegen.emitters.ampere import emit_ampere, emit_ampere_pieces
 from fuser.codegen.emitters.gemv import emit_gemv
-from fuser.codegen.emitters.hopper import emit_hopper
+from fuser.codegen.emitters.hopper import emit_hopper, emit_hopper_pieces
 from fuser.codegen.emitters.tiled import emit_tiled
 from fuser.codegen.ptxas import Binary, assemble
 from fuser.codegen.recipe import Entry, Recipe
@@ -26,13 +27,26 @@ _WORDS = [name for name, value in vars(vocabulary).items() if not inspect.ismodu
 
 
 def emit(recipe: Recipe) -> str:
-    """A Python module whose last definition is the kernel."""
+    """A Python module whose last definition is the kernel, or which holds the pieces for a hand-written one."""
     design, entry = recipe.design, recipe.entry
-    name = f"{design.program.body.name}_{design.kind}"
-    k = Builder(f"A kernel that fuser generated for {recipe.target.arch}.", _WORDS)
-    with k.function(name, list(entry.parameters)) as (_, values):
+    k = Builder(
+        f"{'Pieces of a' if recipe.handwritten else 'A'} kernel that fuser generated for {recipe.target.arch}.", _WORDS
+    )
+    is_hopper = isinstance(design, MatmulDesign) and isinstance(design.footprint, HopperFootprint)
+    if recipe.handwritten:
+        assert isinstance(design, MatmulDesign)
+        parameters, inputs = (
+            dict(zip(entry.parameters, k.declare(entry.parameters), strict=True)),
+            _module(recipe).INPUTS,
+        )
+        if is_hopper:
+            emit_hopper_pieces(k, parameters, design, entry.tensor_maps, inputs)
+        else:
+            emit_ampere_pieces(k, parameters, design, inputs)
+        return k.source()
+    with k.function(f"{design.program.body.name}_{design.kind}", list(entry.parameters)) as (_, values):
         parameters = dict(zip(entry.parameters, values, strict=True))
-        if isinstance(design, MatmulDesign) and isinstance(design.footprint, HopperFootprint):
+        if isinstance(design, MatmulDesign) and is_hopper:
             emit_hopper(k, parameters, design, entry.tensor_maps)
         elif isinstance(design, MatmulDesign):
             emit_ampere(k, parameters, design)
@@ -47,10 +61,15 @@ def build(recipe: Recipe) -> Binary:
     source = emit(recipe)
     filename = f"<fuser kernel {sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # For tracebacks.
-    module: dict[str, Any] = {"__name__": "fuser_kernel"}
-    exec(compile(source, filename, "exec"), module)
-    *_, kernel = module.values()
+    module = ModuleType("fuser_kernel")
+    exec(compile(source, filename, "exec"), vars(module))
+    *_, last = vars(module).values()
+    kernel = _module(recipe).kernel_for(recipe.design, module) if recipe.handwritten else last
     return compile_kernel(kernel, recipe.entry, recipe.target)
+
+
+def _module(recipe: Recipe) -> ModuleType:
+    return importlib.import_module(f"fuser.codegen.handwritten.{recipe.handwritten}")
 
 
 def compile_kernel(kernel: Callable[..., None], entry: Entry, target: Target) -> Binary:

@@ -35,3 +35,5 @@ class Recipe:
     design: MatmulDesign | GemvDesign | TileDesign
     entry: Entry
     target: Target
+    handwritten: str | None = None
+    """The module in `codegen.handwritten` whose kernel runs, if only the design's pipeline is generated."""

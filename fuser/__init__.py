@@ -1,6 +1,6 @@
 """fuser turns a few lines of PyTorch into scheduled numba.cuda kernels."""
 
-from fuser import ir, schedulers
+from fuser import ir, ops, schedulers
 from fuser.benchmarking.report import Benchmark, benchmark
 from fuser.benchmarking.sweeping import Sweep, sweep
 from fuser.ir.errors import ArgumentError, CompileError, FuserError, IRError, LaunchError, ScheduleError, TraceError
@@ -41,6 +41,7 @@ __all__ = [
     "fused_multiply_sum",
     "ir",
     "jit",
+    "ops",
     "quantize",
     "schedulers",
     "simulate",

@@ -34,8 +34,8 @@ class Resources:
 class Kernel:
     """One step of a plan. Reading `ptx` or `resources` compiles it, which needs no GPU."""
 
-    def __init__(self, step: Step, target: Target) -> None:
-        self.segment, self.step, self.target = step.segment, step, target
+    def __init__(self, step: Step, target: Target, handwritten: str | None = None) -> None:
+        self.segment, self.step, self.target, self.handwritten = step.segment, step, target, handwritten
         self.scheduler = "torch" if isinstance(step, LeftToTorch) else step.design.kind
         self.schedule: Any = None if isinstance(step, LeftToTorch) else step.best.schedule
 
@@ -54,7 +54,7 @@ class Kernel:
 
     @cached_property
     def recipe(self) -> Recipe:
-        return Recipe(self._generated.design, Entry.of(self.launch), self.target)
+        return Recipe(self._generated.design, Entry.of(self.launch), self.target, self.handwritten)
 
     @cached_property
     def source(self) -> str:

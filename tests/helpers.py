@@ -1,16 +1,19 @@
 import contextvars
 import dataclasses
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fuser
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
+VECTORS = Path(__file__).parents[2] / "shared" / "vectors"
 H100 = fuser.schedulers.TARGETS["h100"]
 TINY_H100 = dataclasses.replace(H100, name="h100 with 4 SMs", sms=4)
 
@@ -23,6 +26,16 @@ def sizes(largest):
     return st.builds(
         lambda power, unit: max(1, round(largest**power) // unit * unit), st.floats(0, 1), st.sampled_from([8, 8, 1])
     )
+
+
+def vector_cases(file, device="cpu"):
+    if not VECTORS.is_dir():
+        pytest.skip(f"upstream's test vectors are not in {VECTORS}")
+    tensors, cases = load_file(VECTORS / f"{file}.safetensors"), {}
+    for key in sorted(tensors):  # A `_fixed` tensor follows the one that it replaces.
+        case, name = key.split(".")
+        cases.setdefault(case, {})[name.removesuffix("_fixed")] = tensors[key].to(device)
+    return cases.values()
 
 
 def meta(*shape, dtype=torch.float16):

@@ -1,9 +1,10 @@
 """The Ampere matmul kernel: one tile for each block, whose warps all feed the ring and multiply with `mma.sync`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
+from fuser.codegen.emitters.body import Body
 from fuser.codegen.emitters.epilogue import Epilogue
 from fuser.codegen.emitters.ring import CopyRing
 from fuser.codegen.emitters.tensors import Parameters, clear_paddings, matrix_of
@@ -13,6 +14,21 @@ from fuser.schedulers.matmul.scheduler import MatmulDesign
 
 
 def emit_ampere(k: Builder, p: Parameters, design: MatmulDesign) -> None:
+    epilogue, acc = _multiply(k, p, design)
+    epilogue.finish(acc)
+    clear_paddings(k, p, design.program, range(design.footprint.threads))
+
+
+def emit_ampere_pieces(k: Builder, p: Parameters, design: MatmulDesign, inputs: Sequence[str]) -> None:
+    """The same parts as device functions. `finish` takes the epilogue's arithmetic, a function of `inputs`."""
+    with k.piece("multiply"):
+        epilogue, acc = _multiply(k, p, design)
+        k.give(v.carry(k.variables))
+    with k.piece("finish", "arithmetic") as (arithmetic,):
+        epilogue.finish(acc, Body(k, arithmetic, inputs))
+
+
+def _multiply(k: Builder, p: Parameters, design: MatmulDesign) -> tuple[Epilogue, Value]:
     footprint, schedule = design.footprint, design.footprint.schedule
     format, tiles = FORMATS[footprint.demands.dtype], operand_tiles(k, design)
     parts = [
@@ -53,8 +69,7 @@ def emit_ampere(k: Builder, p: Parameters, design: MatmulDesign) -> None:
         lambda fragments: k.assign(acc, v.mma_sync(mma, acc, fragments)),
     )
     v.await_copies(0)
-    epilogue.finish(acc)
-    clear_paddings(k, p, design.program, range(footprint.threads))
+    return epilogue, acc
 
 
 Read = Callable[[int], Value]

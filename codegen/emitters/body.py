@@ -2,7 +2,8 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 
@@ -33,21 +34,26 @@ _SPELLINGS: dict[str, Callable[..., Value]] = {
 """The functions that a kernel does not call by their IR names."""
 
 
+@dataclass(frozen=True)
 class Body:
-    """A function from one tile for each of a body's inputs to one for each result, in the dtypes asked for.
+    """A function from one tile for each of `inputs` to one for each result. It gets None for an input that is absent."""
 
-    `teams` has one for each of its reductions. Those also need to know the place of the tiles.
-    """
+    k: Builder
+    function: Value
+    inputs: Sequence[str]
+    has_folds: bool = False
+    """Whether it reduces, and so also needs to know the place of the tiles."""
 
-    def __init__(
-        self, k: Builder, name: str, body: Fusion, dtypes: Sequence[torch.dtype], teams: Sequence[Value] = ()
-    ) -> None:
-        self._k, self._names = k, [x.op.label for x in body.inputs]
-        self._has_folds, self._function = bool(teams), _define(k, name, body, dtypes, teams)
+    @classmethod
+    def of(
+        cls, k: Builder, name: str, body: Fusion, dtypes: Sequence[torch.dtype], teams: Sequence[Value] = ()
+    ) -> Self:
+        """A segment's arithmetic, with results in `dtypes`. `teams` has one for each of its reductions."""
+        return cls(k, _define(k, name, body, dtypes, teams), [x.op.label for x in body.inputs], bool(teams))
 
     def __call__(self, inputs: Mapping[str, Value], results: Sequence[str], place: Any = None) -> list[Value]:
-        arguments = [*(inputs[name] for name in self._names), *[place] * self._has_folds]
-        return self._k.unpack(results, call(self._function, *arguments), as_tuple=len(results) > 1)
+        arguments = [*map(inputs.get, self.inputs), *[place] * self.has_folds]
+        return self.k.unpack(results, call(self.function, *arguments), as_tuple=len(results) > 1)
 
 
 def combiner(k: Builder, fold: Node) -> Value:

@@ -30,9 +30,6 @@ class Epilogue:
         self._top, self._left = top, left
         self._lane = k.let("lane", v.lane_index())
         self._tensors = Tensors(k, p, design.program.accesses, batch)
-        # In a fragment, each row lies in four neighbouring lanes, two columns to a lane.
-        teams = [k.constant("TEAM", Team.of(x, (8, 4), (1, 2), design.program.multiples)) for x in design.program.folds]
-        self._body = Body(k, "epilogue", design.program.body, [x.dtype for x in design.program.writes], teams)
         self._held = {access: self._hold(access) for access in self._footprint.held}
         self._loaded: list[dict[Access, Value]] = []
         """For each slice whose loads have been issued, its tile of every streamed input."""
@@ -41,7 +38,9 @@ class Epilogue:
             for access in (x for x in self._footprint.streamed if x.column_stride == 1):
                 self._tensors.prefetch(access, self._whole())
 
-    def finish(self, acc: Value) -> None:
+    def finish(self, acc: Value, body: Body | None = None) -> None:
+        """A hand-written kernel gives its own `body`."""
+        body = body or self._generated_body()
         for number, part in enumerate(self._footprint.slices):
             self._k.comment(f"From row {part.row}: columns {part.column} to {part.column + part.width - 1}.")
             self._load_ahead(self._footprint.slices_loaded(before=number))
@@ -50,8 +49,14 @@ class Epilogue:
                 inputs = numbers_of(self._p, self._program) | tiles | dict(zip(ACCUMULATORS, sums, strict=False))
                 region, writes = self._placed(self._layout(part), part.row, part.column, run=2), self._program.writes
                 place = region.layout, region.origin, self._tensors.extents
-                results = self._body(inputs, [f"{access.name}_tile" for access in writes], place)
+                results = body(inputs, [f"{access.name}_tile" for access in writes], place)
                 self._store(number, dict(zip(writes, results, strict=True)))
+
+    def _generated_body(self) -> Body:
+        """In a fragment, each row lies in four neighbouring lanes, two columns to a lane."""
+        k, program = self._k, self._program
+        teams = [k.constant("TEAM", Team.of(x, (8, 4), (1, 2), program.multiples)) for x in program.folds]
+        return Body.of(k, "epilogue", program.body, [x.dtype for x in program.writes], teams)
 
     @contextmanager
     def _sums(self, acc: Value, number: int) -> Iterator[list[Value]]:
@@ -121,7 +126,7 @@ class HopperEpilogue(Epilogue):
 
     _footprint: HopperFootprint
 
-    def finish_in(self, acc: Value, smem: Value, warp: Value) -> None:
+    def finish_in(self, acc: Value, smem: Value, warp: Value, body: Body | None) -> None:
         """`warp` counts from the first consumer's."""
         k, footprint, is_divided = self._k, self._footprint, self._footprint.schedule.partial_sums > 1
         self._warp = warp
@@ -141,7 +146,7 @@ class HopperEpilogue(Epilogue):
                     for address, tile in zip(self._posts(posted, number), sums, strict=True):
                         v.post_sums(address, tile)
             v.cluster_sync()
-        self.finish(acc)
+        self.finish(acc, body)
         if is_divided:
             v.cluster_rendezvous()
 

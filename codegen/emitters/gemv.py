@@ -110,7 +110,7 @@ class _Block:
                 k.let("total", v.gather_sums(x, F32, region.layout, 1, warps, design.posted_bytes)) for x in places
             ]
             program, writes = design.program, design.program.writes
-            body = Body(k, "epilogue", program.body, [access.dtype for access in writes])
+            body = Body.of(k, "epilogue", program.body, [access.dtype for access in writes])
             known = numbers_of(self._p, program) | inputs | dict(zip(ACCUMULATORS, totals, strict=False))
             for access, result in zip(writes, body(known, [f"{x.name}_tile" for x in writes]), strict=True):
                 self._results.store(access, result, region)

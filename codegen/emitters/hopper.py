@@ -7,6 +7,7 @@ from typing import Any
 
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value
+from fuser.codegen.emitters.body import Body
 from fuser.codegen.emitters.epilogue import HopperEpilogue
 from fuser.codegen.emitters.feed import Feed
 from fuser.codegen.emitters.ring import BarrierRing
@@ -19,27 +20,46 @@ from fuser.schedulers.matmul.scheduler import MatmulDesign
 
 
 def emit_hopper(k: Builder, p: Parameters, design: MatmulDesign, tensor_maps: Sequence[str]) -> None:
-    block = _Block(k, p, design)
-    block.start(tensor_maps)
-    registers = block.footprint.register_split
+    block = _Block(k, p, design, tensor_maps)
     with k.when(block.warp < 4):
         k.comment("The producer: one thread keeps the ring full.")
-        if registers:
-            v.shrink_registers(registers[0])
-        with k.when(block.warp == 0), k.when(v.elect_one()):
-            block.produce()
+        block.produce()
     with k.otherwise():
         k.comment("The consumers: each warpgroup multiplies, then finishes its part of the tile.")
-        if registers:
-            v.grow_registers(registers[1])
-        block.consume()
-        clear_paddings(k, p, design.program, range(WARPGROUP, block.footprint.threads))
+        consumer = _Consumer(block)
+        with k.loop("tile", consumer.first, p["tiles"], consumer.stride) as tile:
+            consumer.multiply(tile)
+            consumer.finish()
+        consumer.leave()
+
+
+def emit_hopper_pieces(
+    k: Builder, p: Parameters, design: MatmulDesign, tensor_maps: Sequence[str], inputs: Sequence[str]
+) -> None:
+    """The same parts as device functions. `finish` takes the epilogue's arithmetic, a function of `inputs`."""
+    with k.piece("start"):
+        block = _Block(k, p, design, tensor_maps)
+        k.give([v.carry(k.variables), block.warp])
+    with k.scope(), k.piece("produce"):
+        block.produce()
+    with k.piece("enter"):
+        consumer = _Consumer(block)
+        k.give([lasting := v.carry(k.variables), consumer.first, p["tiles"], consumer.stride])
+    with k.scope():
+        with k.piece("multiply", "number") as (number,):
+            consumer.multiply(k.let("tile", number))
+            k.give(v.carry(k.variables))
+        with k.piece("finish", "arithmetic") as (arithmetic,):
+            consumer.finish(Body(k, arithmetic, inputs))
+            k.give(lasting)
+    with k.piece("leave"):
+        consumer.leave()
 
 
 class _Block:
     """What the producer and the consumers of one block share."""
 
-    def __init__(self, k: Builder, p: Parameters, design: MatmulDesign) -> None:
+    def __init__(self, k: Builder, p: Parameters, design: MatmulDesign, tensor_maps: Sequence[str]) -> None:
         assert isinstance(design.footprint, HopperFootprint)
         self.k, self.p, self.design = k, p, design
         self.footprint, self.schedule = design.footprint, design.footprint.schedule
@@ -54,8 +74,9 @@ class _Block:
             k.let("place_n", v.block_index() // down % across) if across > 1 else 0,
         )
         """The block's position in its cluster, along M and along N."""
+        self._start(tensor_maps)
 
-    def start(self, tensor_maps: Sequence[str]) -> None:
+    def _start(self, tensor_maps: Sequence[str]) -> None:
         with self.k.when(self.warp == 0), self.k.when(v.elect_one()):
             self.ring.initialise()
         with self.k.when(self.warp == 1):
@@ -71,6 +92,12 @@ class _Block:
         return v.block_index() % self.schedule.split_k * self.p["k_tiles"] if self.schedule.split_k > 1 else 0
 
     def produce(self) -> None:
+        if registers := self.footprint.register_split:
+            v.shrink_registers(registers[0])
+        with self.k.when(self.warp == 0), self.k.when(v.elect_one()):
+            self._fill_ring()
+
+    def _fill_ring(self) -> None:
         k, p, schedule = self.k, self.p, self.schedule
         policies = [k.let(f"{side}_policy", v.l2_policy(p[f"once_{side}"])) for side in "ab"]
         with k.loop("tile", self.first_tile, p["tiles"], self.clusters) as tile:
@@ -92,45 +119,59 @@ class _Block:
         if schedule.multicast_size > 1:
             self.ring.outlive_readers()
 
-    def consume(self) -> None:
-        k, p, footprint, ring = self.k, self.p, self.footprint, self.ring
-        group = k.let("group", self.warp // 4 - 1)
-        own, step = consumer_corner(self.design, group), step_for(k, p, self.design, group)
-        first, stride = self.first_tile, self.clusters
-        if self.schedule.ping_pong:
-            first, stride = first + group * stride, 2 * stride
-            ring.skip(group * p["k_tiles"])
 
-        with k.loop("tile", first, p["tiles"], stride) as tile:
+class _Consumer:
+    """A warpgroup that takes every `stride`-th tile from `first`."""
 
-            @functools.cache
-            def place() -> Place:
-                batch, top, left = locate(k, p, self.design, tile, self.place)
-                top, left = k.let("top", top + own[0] + self.warp % 4 * WARP_ROWS), k.let("left", left + own[1])
-                return Place(batch, top, left, self.first_k_tile)
+    def __init__(self, block: _Block) -> None:
+        self._block, self._k, self._p = block, block.k, block.p
+        if registers := block.footprint.register_split:
+            v.grow_registers(registers[1])
+        self._group = self._k.let("group", block.warp // 4 - 1)
+        self._step = step_for(self._k, self._p, block.design, self._group)
+        self.first, self.stride = block.first_tile, block.clusters
+        if block.schedule.ping_pong:
+            self.first, self.stride = self.first + self._group * self.stride, 2 * self.stride
+            block.ring.skip(self._group * self._p["k_tiles"])
 
-            @functools.cache
-            def epilogue() -> HopperEpilogue:
-                return HopperEpilogue(k, p, self.design, *place()[:3])
+    def multiply(self, tile: Value) -> None:
+        k, p, block = self._k, self._p, self._block
 
-            with self._turn(group, tile):
-                finish = step.mainloop(ring, place, meanwhile=epilogue)
-            total = finish()
-            epilogue().finish_in(total, self.smem, self.warp - 4)
-        if self.schedule.half_sm:
+        @functools.cache
+        def place() -> Place:
+            batch, top, left = locate(k, p, block.design, tile, block.place)
+            own = consumer_corner(block.design, self._group)
+            top, left = k.let("top", top + own[0] + block.warp % 4 * WARP_ROWS), k.let("left", left + own[1])
+            return Place(batch, top, left, block.first_k_tile)
+
+        def start_epilogue() -> None:
+            self._epilogue = HopperEpilogue(k, p, block.design, *place()[:3])
+
+        with self._turn(tile):
+            finish = self._step.mainloop(block.ring, place, meanwhile=start_epilogue)
+        self._total = finish()
+
+    def finish(self, body: Body | None = None) -> None:
+        self._epilogue.finish_in(self._total, self._block.smem, self._block.warp - 4, body)
+
+    def leave(self) -> None:
+        footprint = self._block.footprint
+        if footprint.schedule.half_sm:
             v.await_previous_kernel()  # The next kernel only waits for this one, so this one must not end first.
         if footprint.mapped:
             v.await_stores(0)
+        clear_paddings(self._k, self._p, self._block.design.program, range(WARPGROUP, footprint.threads))
 
     @contextmanager
-    def _turn(self, group: Value, tile: Value) -> Iterator[None]:
+    def _turn(self, tile: Value) -> Iterator[None]:
         """Ping-pong consumers use the ring and the tensor cores in turn. Named barrier 0 is the block's own."""
-        if not self.schedule.ping_pong:
+        block = self._block
+        if not block.schedule.ping_pong:
             yield
             return
-        with self.k.when(tile != self.first_tile):
-            v.await_turn(1 + group, 2 * WARPGROUP)
+        with self._k.when(tile != block.first_tile):
+            v.await_turn(1 + self._group, 2 * WARPGROUP)
         yield
-        with self.k.when(tile + self.clusters < self.p["tiles"]):
-            v.give_turn(2 - group, 2 * WARPGROUP)
-        self.ring.skip(self.p["k_tiles"])
+        with self._k.when(tile + block.clusters < self._p["tiles"]):
+            v.give_turn(2 - self._group, 2 * WARPGROUP)
+        block.ring.skip(self._p["k_tiles"])

@@ -92,7 +92,7 @@ class _Kernel:
         tensors, names, kept = self._tensors, {x.op.label for x in body.inputs}, body.outputs[len(writes) :]
         tiles = {x.name: tensors.load(x, region) for x in self._program.reads if x.name in names}
         after_loads()
-        function = Body(
+        function = Body.of(
             self._k, name, body, [*(x.dtype for x in writes), *(compute_dtype(x.dtype) for x in kept)], teams
         )
         labels = [*(f"{access.name}_tile" for access in writes), *["terms"] * len(kept)]

@@ -73,6 +73,7 @@ from fuser.codegen.vocabulary.memory import (
     take,
     trade_in_quads,
 )
+from fuser.codegen.vocabulary.numba_bridge import device_function
 from fuser.codegen.vocabulary.shared import (
     await_copies,
     commit_copies,
@@ -84,7 +85,7 @@ from fuser.codegen.vocabulary.shared import (
     stage_transposed,
     unstage_rows,
 )
-from fuser.codegen.vocabulary.staging import primitive
+from fuser.codegen.vocabulary.staging import carry, primitive
 from fuser.codegen.vocabulary.threads import (
     admit_next_kernel,
     await_previous_kernel,

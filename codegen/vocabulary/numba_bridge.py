@@ -94,6 +94,8 @@ def _from_numba(builder: ir.IRBuilder, numba_type: types.Type, value: ir.Value |
             )
         case StaticType():
             return numba_type.value
+        case types.NoneType():
+            return None
         case types.Literal():
             return numba_type.literal_value
     raise TypeError(f"a primitive takes tiles, constants and tuples of them, not {numba_type}")
@@ -102,11 +104,13 @@ def _from_numba(builder: ir.IRBuilder, numba_type: types.Type, value: ir.Value |
 def _type_of(result: Any) -> types.Type:
     if isinstance(result, tuple):
         return types.Tuple(list(map(_type_of, result)))
-    return types.none if result is None else RegistersType(type(result), result.format, result.layout)
+    if isinstance(result, Registers):
+        return RegistersType(type(result), result.format, result.layout)
+    return types.none if result is None else StaticType(result)
 
 
 def _to_numba(context: Any, builder: ir.IRBuilder, result: Any) -> ir.Value:
-    if result is None:
+    if not isinstance(result, tuple | Registers):
         return context.get_dummy_value()
     if isinstance(result, tuple):
         return context.make_tuple(builder, _type_of(result), [_to_numba(context, builder, item) for item in result])
@@ -166,11 +170,17 @@ class _Truth(AbstractTemplate):
 lower_builtin(bool, RegistersType)(lambda context, builder, sig, values: values[0])
 
 
+device_function = cuda.jit(device=True, inline="always")
+"""numba-cuda only compiles a device function without a GPU if it is inlined."""
+
+
 def compile_to_ptx(
     kernel: Callable[..., None], parameters: Sequence[Format], target: Target, bounds: tuple[int, ...]
 ) -> str:
-    """Compile a kernel whose parameters are scalar tiles. This needs no GPU."""
-    arg_types = tuple(RegistersType(Tile, format, SCALAR) for format in parameters)
+    """Compile a kernel whose parameters are scalar tiles, or one tuple of them. This needs no GPU."""
+    arg_types: Any = tuple(RegistersType(Tile, format, SCALAR) for format in parameters)
+    if kernel.__code__.co_argcount < len(parameters):
+        arg_types = (types.Tuple(arg_types),)
     capability = (*target.capability, "a") if target.is_hopper else target.capability
     compiling_for.set(target)
     text, _ = cuda.compile_ptx(kernel, arg_types, cc=capability, launch_bounds=bounds, debug=False, opt=True)

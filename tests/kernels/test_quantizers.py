@@ -1,19 +1,16 @@
 """Quantizers as kernels. The reference is the same format evaluated through torch, and upstream's own vectors."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
 
 import fuser
 from fuser import FP8, MXFP4, NVFP4, Int8, UInt4
 from fuser.ir import FUNCTIONS
-from tests.helpers import assert_same_bits, guarded, in_torch, meta, needs_gpu, randn, small_integers
+from tests.helpers import assert_same_bits, guarded, in_torch, meta, needs_gpu, randn, small_integers, vector_cases
 
-VECTORS = Path(__file__).parents[3] / "shared" / "vectors"
 ROW_GROUPS = [FP8(), UInt4(), MXFP4(), NVFP4()]
 FORMATS = [*ROW_GROUPS, FP8((128, 128)), FP8((1, -1)), FP8((-1, -1)), Int8(), Int8((-1, -1))]
 
@@ -35,16 +32,6 @@ def check_bits(function, *args, kernels=None, schedule=None, **kwargs):
 def given_scale(format):
     """Options under which no format needs a pass of its own over the whole tensor."""
     return {"tensor_scale": 0.01} if "tensor_scale" in format.options else {}
-
-
-def vector_cases(file):
-    if not VECTORS.is_dir():
-        pytest.skip(f"upstream's test vectors are not in {VECTORS}")
-    tensors, cases = load_file(VECTORS / f"{file}.safetensors"), {}
-    for key in sorted(tensors):  # A `_fixed` tensor follows the one that it replaces.
-        case, name = key.split(".")
-        cases.setdefault(case, {})[name.removesuffix("_fixed")] = tensors[key]
-    return cases.values()
 
 
 @pytest.mark.parametrize(
