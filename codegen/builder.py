@@ -20,6 +20,7 @@ from fuser.schedulers.segment import unique_name
 
 VOCABULARY = "fuser.codegen.vocabulary"
 LINE_LENGTH = 120
+_GROUP = 8
 
 current_builder: ContextVar[Builder] = ContextVar("current_builder")
 
@@ -139,14 +140,19 @@ class Builder:
 
     @contextmanager
     def piece(self, name: str, *parameters: str) -> Iterator[list[Value]]:
-        """Define a device function for a hand-written kernel. It takes the present `variables` as one tuple."""
-        self._lines, variables = [f"@{self.imported('device_function')}"], self.variables
+        """Define a device function for a hand-written kernel, whose first argument holds the present `variables`.
+
+        For the first piece those are the kernel's parameters, in one flat tuple.
+        """
+        self._lines, is_first = [f"@{self.imported('device_function')}"], not self._functions
         self._functions.append(self._lines)
         token = current_builder.set(self)
         try:
             self._line(f"def {name}({', '.join(['variables', *parameters])}):")
             self._depth = 1
-            self.assign(variables, _named("variables"))
+            for index, group in enumerate(self.variables):
+                part = f"{index * _GROUP}:{index * _GROUP + len(group)}" if is_first else index
+                self._line(f"{_bare(group)}, = variables[{part}]")
             yield list(map(_named, parameters))
         finally:
             current_builder.reset(token)
@@ -156,9 +162,10 @@ class Builder:
         return [_named(self._declare(name)) for name in names]
 
     @property
-    def variables(self) -> list[Value]:
-        """Those in scope, in the order of their declaration."""
-        return [_named(name) for name in self._taken if name not in self._globals]
+    def variables(self) -> list[list[Value]]:
+        """Those in scope, in short tuples. Python builds a long one by appending, and numba then forgets literals."""
+        names = [_named(name) for name in self._taken if name not in self._globals]
+        return [names[first : first + _GROUP] for first in range(0, len(names), _GROUP)]
 
     def let(self, name: str, value: Any) -> Value:
         """Evaluate `value` here, into a new variable."""

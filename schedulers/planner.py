@@ -104,16 +104,18 @@ def _schedule_product(segment: Segment, target: Target, pins: Pins, index: int) 
     if isinstance(pin := pins.get(index) if isinstance(pins, Mapping) else pins, GemvSchedule):
         return ScheduledGemv(segment, target, pin)
     problem = analyse(segment)
-    pin = _pinned(pins, index + len(problem.copies), MatmulSchedule)
-    is_pinned = pin is pins or (isinstance(pins, Mapping) and index + len(problem.copies) in pins)
-    if is_pinned or not suits_gemv(segment, target):
-        return ScheduledMatmul(problem, target, pin)
+    index += len(problem.copies)  # A GEMV needs no copies, so beside one this index is a later kernel's.
+    pin = pins.get(index) if isinstance(pins, Mapping) else pins
+    if isinstance(pin, MatmulSchedule) or not suits_gemv(segment, target):
+        return ScheduledMatmul(problem, target, _pinned(pins, index, MatmulSchedule))
     gemv = ScheduledGemv(segment, target, GemvSchedule())
     if segment.codings and not target.is_hopper:
         return gemv
-    matmul = ScheduledMatmul(problem, target, pin)
+    matmul = ScheduledMatmul(problem, target, MatmulSchedule())
     copying = sum(ScheduledTiles(copy, target, PointwiseSchedule()).best.microseconds for copy in problem.copies)
-    return gemv if gemv.best.microseconds < matmul.best.microseconds + copying else matmul
+    if gemv.best.microseconds < matmul.best.microseconds + copying:
+        return gemv
+    return ScheduledMatmul(problem, target, _pinned(pins, index, MatmulSchedule)) if pin else matmul
 
 
 def _refuse_product(segment: Segment, target: Target) -> Refusal | None:

@@ -23,7 +23,7 @@ def emit_ampere_pieces(k: Builder, p: Parameters, design: MatmulDesign, inputs: 
     """The same parts as device functions. `finish` takes the epilogue's arithmetic, a function of `inputs`."""
     with k.piece("multiply"):
         epilogue, acc = _multiply(k, p, design)
-        k.give(v.carry(k.variables))
+        k.give(k.variables)
     with k.piece("finish", "arithmetic") as (arithmetic,):
         epilogue.finish(acc, Body(k, arithmetic, inputs))
 

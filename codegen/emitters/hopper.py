@@ -39,16 +39,16 @@ def emit_hopper_pieces(
     """The same parts as device functions. `finish` takes the epilogue's arithmetic, a function of `inputs`."""
     with k.piece("start"):
         block = _Block(k, p, design, tensor_maps)
-        k.give([v.carry(k.variables), block.warp])
+        k.give([k.variables, block.warp])
     with k.scope(), k.piece("produce"):
         block.produce()
     with k.piece("enter"):
         consumer = _Consumer(block)
-        k.give([lasting := v.carry(k.variables), consumer.first, p["tiles"], consumer.stride])
+        k.give([lasting := k.variables, consumer.first, p["tiles"], consumer.stride])
     with k.scope():
         with k.piece("multiply", "number") as (number,):
             consumer.multiply(k.let("tile", number))
-            k.give(v.carry(k.variables))
+            k.give(k.variables)
         with k.piece("finish", "arithmetic") as (arithmetic,):
             consumer.finish(Body(k, arithmetic, inputs))
             k.give(lasting)

@@ -85,7 +85,7 @@ from fuser.codegen.vocabulary.shared import (
     stage_transposed,
     unstage_rows,
 )
-from fuser.codegen.vocabulary.staging import carry, primitive
+from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import (
     admit_next_kernel,
     await_previous_kernel,

@@ -167,7 +167,7 @@ class Groups:
         register, half = divmod(position.indices_in(tile.layout)[0], 1 + is_pair)
         if (key := (number, register, owner)) not in self._passed:
             value = tile.registers[register]
-            if owner is not None:
+            if owner is not None and tile.layout.columns:
                 value = llvm().bitcast(shuffle(llvm().bitcast(value, WORD), lane_index() & 28 | owner), value.type)
             # Split like this, ptxas lets the multiplication itself select a half.
             halves = [ir.IntType(16)] * 2

@@ -104,13 +104,11 @@ def _from_numba(builder: ir.IRBuilder, numba_type: types.Type, value: ir.Value |
 def _type_of(result: Any) -> types.Type:
     if isinstance(result, tuple):
         return types.Tuple(list(map(_type_of, result)))
-    if isinstance(result, Registers):
-        return RegistersType(type(result), result.format, result.layout)
-    return types.none if result is None else StaticType(result)
+    return types.none if result is None else RegistersType(type(result), result.format, result.layout)
 
 
 def _to_numba(context: Any, builder: ir.IRBuilder, result: Any) -> ir.Value:
-    if not isinstance(result, tuple | Registers):
+    if result is None:
         return context.get_dummy_value()
     if isinstance(result, tuple):
         return context.make_tuple(builder, _type_of(result), [_to_numba(context, builder, item) for item in result])

@@ -32,9 +32,3 @@ class Primitive:
 
 
 primitive = Primitive
-
-
-@primitive
-def carry(variables: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Variables on their way to another device function. Unpacking a plain tuple would make its literals int64."""
-    return variables
