@@ -10,7 +10,6 @@ from fuser.ir.errors import ScheduleError
 from fuser.ir.quantization import Grouped, QuantizedFormat
 from fuser.schedulers.access import Access, TileProgram
 from fuser.schedulers.choice import AUTO, Candidate, Refusal, Schedule, ceil_div, fill, overlap, round_up
-from fuser.schedulers.matmul.cost import WARM_BYTES
 from fuser.schedulers.matmul.footprint import REGISTER_FILE
 from fuser.schedulers.matmul.problem import MAX_EXTENT, K, M, N, Problem, arranged, as_lines, factor_lines, transposed
 from fuser.schedulers.matmul.rates import RATES, Rates
@@ -36,8 +35,6 @@ class GemvSchedule(Schedule):
     """How many times in each step a thread loads 16 bytes of each of its rows."""
     tokens: int = AUTO
     """How many of the activations' rows a block takes: 8 or 16."""
-    half_sm: bool = AUTO
-    """Whether a block keeps to half of an SM, so that the next kernel can start and have L2 fetch its weights."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +100,7 @@ class ScheduledGemv:
         coding = self.segment.codings.get(weights[0])
         accesses = tuple(map(access, weights)), tuple(tuple(map(access, own)) for own in factors), access(activations)
         base = GemvDesign(TileProgram.of(self.segment), pins, *accesses, coding and coding.format)
-        designs = [replace(base, schedule=schedule) for schedule in _schedules(pins, self.segment.shape[-1], target)]
+        designs = [replace(base, schedule=schedule) for schedule in _schedules(pins, self.segment.shape[-1])]
         faults = [_fault(design, target) for design in designs]
         if all(faults):
             raise ScheduleError(f"{pins} is not possible on {target.name}: {faults[0]}")
@@ -116,18 +113,13 @@ class ScheduledGemv:
             raise ScheduleError(f"{problem.batch} GEMVs make {blocks} blocks; the limit is {MAX_EXTENT}")
 
     @property
-    def warm_steps(self) -> int:
-        """How many steps' weights a block has L2 fetch before it starts."""
-        s = self.design.schedule
-        return min(self.steps, WARM_BYTES // (s.warps * s.loads * len(self.design.weights) * ROWS * 4 * ALIGNMENT))
-
-    @property
     def notes(self) -> tuple[str, ...]:
         (n, m, k), design = self.problem.mnk, self.design
-        kind = f"{dtype_name(design.activations.dtype)}{f' from {design.format}' * bool(design.format)}"
+        kind = dtype_name(design.activations.dtype) + f" from {design.format}," * bool(design.format)
+        width, best = f"2 x {n}" if len(design.weights) > 1 else n, self.best
         return (
-            f"{kind}, batch {self.problem.batch}, M {m}, N {f'{len(design.weights)} x ' * (len(design.weights) > 1)}{n}, K {k}",
-            f"the best of {len(self.candidates)} schedules: about {self.best.microseconds:.1f} us, bound by {self.best.bound}",
+            f"{kind} batch {self.problem.batch}, M {m}, N {width}, K {k}",
+            f"the best of {len(self.candidates)} schedules: about {best.microseconds:.1f} us, bound by {best.bound}",
             f"{self.tile_counts[-2]} blocks share {self.tiles} tiles of {ROWS} rows, of {self.steps} steps each",
         )
 
@@ -135,8 +127,7 @@ class ScheduledGemv:
         """The weight's tiles, the steps in each, and the blocks along each axis. There is one block for each SM."""
         (*batch, rows, tokens), s = self.segment.shape, design.schedule
         tiles, across = round_up(rows, 4 * ROWS) // ROWS, ceil_div(tokens, s.tokens)
-        down = max(1, self._target.sms // (math.prod(batch) * across))
-        down = down if s.half_sm else min(down, tiles)  # Idle blocks keep the next kernel's from sharing an SM.
+        down = min(tiles, max(1, self._target.sms // (math.prod(batch) * across)))
         return tiles, ceil_div(self.problem.depth, s.warps * design.warp_depth), (*batch, down, across)
 
     def estimate(self, design: GemvDesign, rates: Rates = RATES) -> Candidate[GemvSchedule]:
@@ -162,10 +153,7 @@ class ScheduledGemv:
             loads * (rates.gemv_weights * len(design.weights) * narrow + rates.gemv_token * tokens * activation_loads),
             own_tiles * (rates.gemv_tile + steps * rates.gemv_latency),
         ]
-        early = rates.early_start + rates.early_fetch * min(
-            memory, WARM_BYTES * target.sms / target.bandwidth * target.clock
-        )
-        clocks = rates.gemv_launch + overlap(costs, rates.gemv_sharpness) - s.half_sm * early
+        clocks = rates.gemv_launch + overlap(costs, rates.gemv_sharpness)
         return Candidate(s, clocks / target.clock * 1e6, BOUNDS[costs.index(max(costs))])
 
 
@@ -197,18 +185,17 @@ def _analyse(segment: Segment) -> Problem | Refusal:
     return Problem(segment, depth, (True, True), (), notes)
 
 
-def _schedules(pins: GemvSchedule, tokens: int, target: Target) -> list[GemvSchedule]:
-    options = itertools.product((4, 8, 12, 16), (1, 2), (False, True)[: 1 + target.overlaps_launches])
-    own = 8 if tokens <= 8 else 16
-    return list(dict.fromkeys(fill(pins, warps=w, loads=n, tokens=own, half_sm=half) for w, n, half in options))
+def _schedules(pins: GemvSchedule, tokens: int) -> list[GemvSchedule]:
+    options, own = itertools.product((4, 8, 12, 16), (1, 2)), 8 if tokens <= 8 else 16
+    return list(dict.fromkeys(fill(pins, warps=warps, loads=loads, tokens=own) for warps, loads in options))
 
 
 def _fault(design: GemvDesign, target: Target) -> str | None:
     s = design.schedule
     if s.tokens not in (8, 16) or s.warps > 32 or s.loads.bit_count() > 1:
         return "a block takes 8 or 16 tokens, with at most 32 warps and a power of two of loads"
-    if design.registers > (limit := min(255, REGISTER_FILE // (1 + s.half_sm) // (WARP * round_up(s.warps, 4)))):
+    if design.registers > (limit := min(255, REGISTER_FILE // (WARP * round_up(s.warps, 4)))):
         return f"a thread needs about {design.registers} registers, but can have {limit}"
-    if design.shared_bytes > (limit := target.shared_bytes // (1 + s.half_sm)):
+    if design.shared_bytes > (limit := target.shared_bytes):
         return f"the warps' sums need {design.shared_bytes} bytes of shared memory, but a block can have {limit}"
     return None

@@ -16,13 +16,8 @@ _OWN_ROWS = range(0, 4 * ROWS, ROWS)
 
 
 def emit_gemv(k: Builder, p: Parameters, design: GemvDesign, overlap: bool) -> None:
-    block, schedule = _Block(k, p, design), design.schedule
-    if overlap and schedule.half_sm:
-        v.admit_next_kernel()
-        k.comment("While the previous kernel runs, have L2 fetch the start of the first tile.")
-        block.warm(block.first_tile, v.u32(0), p["warm_steps"])
-        v.await_previous_kernel()
-    elif overlap:
+    block = _Block(k, p, design)
+    if overlap:
         v.overlap_launches()
     block.run()
 
@@ -49,22 +44,12 @@ class _Block:
             )
         }
 
-    def warm(self, tile: Value, first_step: Value, last_step: Value) -> None:
-        with self._k.loop("step", first_step, last_step) as step:
-            in_order = self._k.let("in_order", v.where(step == 0, self._p["steps"], step) - 1)
-            for access in self._streamed:
-                self._weights.prefetch(access, self._region(access, tile, in_order))
-
     def run(self) -> None:
         k, p, design = self._k, self._p, self._design
         parity, last = k.let("parity", v.u32(0)), k.let("last", p["steps"] - 1)
         words = {x: k.let(f"{x.name}_words", load) for x, load in self._start_loads(self.first_tile, last).items()}
         with k.loop("tile", self.first_tile, p["tiles"], p["tiles_down"]) as tile:
             following = k.let("following", tile + p["tiles_down"])
-            if design.schedule.half_sm:
-                k.comment("So few warps cannot keep enough loads in flight, so L2 fetches ahead of them.")
-                self.warm(tile, p["warm_steps"], p["steps"])
-                self.warm(following, v.u32(0), p["warm_steps"])
             region = Region(self._layouts["SUMS"], (k.let("row", self._row(tile)), self._left + self._lane % 4 * 2), 2)
             inputs = {x.name: self._results.load(x, region) for x in design.program.reads}
             sums = [k.let("acc", v.zeros(F32, region.layout)) for _ in design.weights]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -215,6 +216,8 @@ class PromotingStep(_ScaledStep):
             slot, stage = k.unpack(["slot", "held"], (ring.slot, ring.stage))
             for number, (i, top, j) in enumerate(parts):
                 offsets = a + a_tile.offset(i * footprint.result_tile[0] + top, 0), b + b_tile.offset(j * columns, 0)
+                if number and os.environ.get("V") == "1":
+                    v.keep_order()
                 pending = k.let("pending", v.wgmma_start(self._mma, *(slot + offset for offset in offsets)))
                 if number == 0:
                     scales = self._scales(k_tile)

@@ -129,6 +129,7 @@ from fuser.codegen.vocabulary.warp_mma import Mma, mma_decoded, mma_sync, read_f
 from fuser.codegen.vocabulary.warpgroup_mma import (
     Decoding,
     Wgmma,
+    keep_order,
     promote,
     wgmma,
     wgmma_decoded,
