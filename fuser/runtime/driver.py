@@ -16,6 +16,7 @@ _DATA_TYPES = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    8: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT64,
 }
 _TF32 = driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
 # Promoting misses to 256 bytes gains nothing on aligned lines, and costs up to a fifth on those that straddle.

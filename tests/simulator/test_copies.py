@@ -66,8 +66,9 @@ def test_tma_gives_a_short_row_a_whole_swizzle_span(launch):
         (numbered(3, 5, 16).transpose(0, 1), (4, 2, 16), (2, 1, 8)),
         (numbered(64).as_strided((2, 2, 2, 24), (8, 16, 8, 1)), (2, 2, 2, 8), (0, 1, 0, 16)),
         (numbered(2, 3, 2, 3, 8, dtype=torch.int32), (2, 2, 1, 4, 4), (1, -1, 1, 0, 4)),
+        (numbered(3, 3, 64, dtype=torch.int64), (2, 2, 64), (1, 2, 0)),
     ],
-    ids=["3d permuted", "4d overlapping", "5d"],
+    ids=["3d permuted", "4d overlapping", "5d", "3d of 8-byte elements"],
 )
 def test_tma_load_of_any_rank_and_strides(launch, x, box, corner):
     assert torch.equal(load_box(launch, Map(x, box), corner), swizzled(box_of(x, corner, box), 0))

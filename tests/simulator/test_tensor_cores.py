@@ -132,16 +132,20 @@ class Staged:
             cvt.u64.u32 {register}, %r1; or.b64 {register}, {register}, {fields:#x};"""
 
 
-def sparsify(kind, k, skip_first_column):
-    """A random sparse [64, k] matrix, its stored elements, and the metadata nibble of each group."""
+def sparsify(kind, k, skip_first_column, empty):
+    """A random sparse [64, k] matrix, its stored elements, and the metadata nibble of each group.
+
+    The share `empty` of the groups hold zeros under nibble 0, as the compressor's empty groups and padding do.
+    """
     size, kept = (2, 1) if kind == "tf32" else (4, 2)
     order = torch.rand(64, k // size, size)
     order[:, 0, 0] += skip_first_column
     positions = order.argsort()[..., :kept].sort().values
-    stored = matrix(64, k // 2, kind)
+    filled = torch.rand(64, k // size) >= empty
+    stored = matrix(64, k // 2, kind) * filled.repeat_interleave(kept, dim=1)
     dense = torch.zeros(64, k // size, size).double().scatter(2, positions, stored.view(64, -1, kept))
     nibbles = 4 + 10 * positions[..., 0] if kind == "tf32" else positions[..., 0] + 4 * positions[..., 1]
-    return dense.view(64, k), stored, nibbles
+    return dense.view(64, k), stored, nibbles * filled
 
 
 def metadata_words(nibbles, kind, selector):
@@ -160,14 +164,24 @@ def metadata_words(nibbles, kind, selector):
 
 
 def check_wgmma(
-    launch, types, n=24, span=128, transposed=(0, 0), from_registers=False, selector=None, sign=1, adds=1, unread=None
+    launch,
+    types,
+    n=24,
+    span=128,
+    transposed=(0, 0),
+    from_registers=False,
+    selector=None,
+    sign=1,
+    adds=1,
+    unread=None,
+    empty=0,
 ):
     """Two products along K. A selector makes them sparse, and `unread` then fills a row of B that A never selects."""
     (kind, a_kind, b_kind), sparse = types.split("."), selector is not None
     size = DTYPES[a_kind].itemsize
     k = (64 if sparse else 32) // size
     a, stored, nibbles = (
-        sparsify(a_kind, 2 * k, unread is not None) if sparse else (*[matrix(64, 2 * k, a_kind)] * 2, None)
+        sparsify(a_kind, 2 * k, unread is not None, empty) if sparse else (*[matrix(64, 2 * k, a_kind)] * 2, None)
     )
     b, c = matrix(n, 2 * k, b_kind), matrix(64, n, kind)
     expected = c_fragment(sign * a @ b.T + adds * c, kind)
@@ -230,10 +244,16 @@ def test_sparse_wgmma_types(launch, types, from_registers):
 
 
 @pytest.mark.parametrize(
-    ("span", "transposed", "selector"), [(64, (0, 0), 1), (0, (0, 0), 0), (128, (1, 1), 0)], ids=str
+    ("span", "transposed", "selector"), [(64, (0, 0), 1), (0, (0, 0), 0), (128, (1, 1), 0), (128, (0, 1), 0)], ids=str
 )
 def test_sparse_wgmma_layouts(launch, span, transposed, selector):
     check_wgmma(launch, "f32.f16.f16", span=span, transposed=transposed, selector=selector)
+
+
+@pytest.mark.parametrize("types", ["f32.f16.f16", "f32.tf32.tf32", "f32.e4m3.e4m3", "f32.e5m2.e5m2", "s32.s8.s8"])
+def test_sparse_wgmma_takes_nibble_0_for_an_empty_group(launch, types):
+    """The PTX manual leaves that nibble undefined, so only a GPU can say."""
+    check_wgmma(launch, types, selector=0, empty=0.3)
 
 
 def test_sparse_wgmma_never_reads_what_a_skips(launch):
