@@ -5,11 +5,13 @@ from fuser.benchmarking.report import Benchmark, benchmark
 from fuser.benchmarking.sweeping import Sweep, sweep
 from fuser.ir.errors import ArgumentError, CompileError, FuserError, IRError, LaunchError, ScheduleError, TraceError
 from fuser.ir.quantization import FP8, MXFP4, NVFP4, Int8, UInt4
+from fuser.ir.sparsity import Sparse24
 from fuser.jitted import Jitted, jit
 from fuser.plan import Kernel, Plan
 from fuser.quantized import QuantizedTensor, quantize
 from fuser.runtime.devices import simulate
 from fuser.schedulers import GemvSchedule, MatmulSchedule, PointwiseSchedule, ReductionSchedule, Target
+from fuser.sparse import SparseTensor, sparsify
 from fuser.tracing.ir_ops import broadcast, fused_multiply_sum
 
 __all__ = [
@@ -32,6 +34,8 @@ __all__ = [
     "QuantizedTensor",
     "ReductionSchedule",
     "ScheduleError",
+    "Sparse24",
+    "SparseTensor",
     "Sweep",
     "Target",
     "TraceError",
@@ -44,5 +48,6 @@ __all__ = [
     "quantize",
     "schedulers",
     "simulate",
+    "sparsify",
     "sweep",
 ]

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from fuser.ir import Node, build
+from fuser.ir.dtypes import FP8S
+from fuser.ir.errors import ArgumentError
 from fuser.ir.node import Shape, Strided
 from fuser.ir.quantization import Parts, QuantizedFormat, dequantize
 
@@ -16,6 +20,32 @@ class Encoded(torch.Tensor):
 
     encoding: Encoding
     parts: dict[str, torch.Tensor]
+
+    @property
+    def format(self) -> QuantizedFormat:
+        return self.encoding.format
+
+    @property
+    def codes(self) -> torch.Tensor:
+        return self.parts["codes"]
+
+    def __tensor_flatten__(self) -> tuple[list[str], Encoding]:
+        return list(self.parts), self.encoding
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, torch.Tensor], encoding: Encoding, size: Any, stride: Any) -> Encoded:
+        return encoding.wrap(Parts(**parts).present())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Torch cannot unpickle a float8 tensor, except in `torch.load`, so those go as their bytes."""
+        parts = {name: (x.view(torch.uint8) if x.dtype in FP8S else x, x.dtype) for name, x in self.parts.items()}
+        return self.__dict__ | {"parts": parts}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ |= state | {"parts": {name: x.view(dtype) for name, (x, dtype) in state["parts"].items()}}
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self.encoding}, on {self.device})"
 
 
 @dataclass(frozen=True)
@@ -49,6 +79,23 @@ class Encoding:
 
     def __str__(self) -> str:
         return f"{self.format} for {self.dtype} {list(self.shape)}{', transposed' * self.transposed}"
+
+
+def plain_parts(given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A caller's parts, checked to be plain tensors on one device, and out of autograd's reach."""
+    first = next(iter(given))
+    for name, part in given.items():
+        if not isinstance(part, torch.Tensor) or isinstance(part, Encoded | float):
+            raise ArgumentError(f"`{name}` must be a plain tensor, not {part.__class__.__name__}")
+        if part.device != given[first].device:
+            raise ArgumentError(f"`{first}` is on {given[first].device}, but `{name}` is on {part.device}")
+    return {name: part.detach() if part.requires_grad else part for name, part in given.items()}
+
+
+def checked_shape(shape: Sequence[int]) -> Shape:
+    if not isinstance(shape, Sequence) or not all(isinstance(extent, int) and extent >= 0 for extent in shape):
+        raise ArgumentError(f"`shape` must be a sequence of sizes, not {shape!r}")
+    return tuple(shape)
 
 
 def _swapped(items: tuple[int, ...]) -> tuple[int, ...]:

@@ -19,6 +19,18 @@ from fuser.tracing.table import functions_named
 aten = torch.ops.aten
 
 
+class Dispatched(Encoded):
+    """The base of the public tensor types, which answer torch's ops as this module says."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _torch_function(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _torch_dispatch(func, args, kwargs or {})
+
+
 @jit
 def dequantize(input: torch.Tensor) -> torch.Tensor:
     return input.clone()
@@ -37,7 +49,7 @@ def matmul(input: torch.Tensor, other: torch.Tensor, **options: Any) -> torch.Te
 def overwrite(destination: Encoded, source: Encoded) -> None:
     """Copy part for part. It works inside a fusion too."""
     if not isinstance(source, Encoded) or source.encoding != destination.encoding:
-        given = source.encoding if isinstance(source, Encoded) else "plain values; use fuser.quantize(..., out=)"
+        given = source.encoding if isinstance(source, Encoded) else f"plain values; use {destination.format.writer}"
         raise ArgumentError(f"a tensor in {destination.encoding} cannot be overwritten with {given}")
     for name, part in destination.parts.items():
         new = source.parts[name]
@@ -66,7 +78,7 @@ def _set_requires_grad(input: Encoded, requires_grad: bool = True) -> Any:
 
 
 def _refuse_write(name: str, tensor: Encoded) -> Any:
-    raise ArgumentError(f"{name} cannot update a {type(tensor).__name__} in place; use fuser.quantize(..., out=)")
+    raise ArgumentError(f"{name} cannot update a {type(tensor).__name__} in place; use {tensor.format.writer}")
 
 
 def _on_values(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -95,14 +107,14 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 """The calls that are caught before torch takes them apart. A handler returns NotImplemented to pass one on."""
 
 
-def torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _torch_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (handler := _FUNCTIONS.get(func)) and (result := handler(*args, **kwargs)) is not NotImplemented:
         return result
     with torch._C.DisableTorchFunctionSubclass():
         return func(*args, **kwargs)
 
 
-def torch_dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _torch_dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func.overloadpacket is aten.to:  # Only inference mode lets it get this far.
         return func.decompose(*args, **kwargs)
     if isinstance(first := args[0], Encoded):
@@ -111,7 +123,7 @@ def torch_dispatch(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> An
             return first
         if func.is_view and torch.is_inference_mode_enabled() and not first.is_inference():
             with torch.inference_mode(False):  # A view must be able to share its base's version counter.
-                return torch_dispatch(func, args, kwargs)
+                return _torch_dispatch(func, args, kwargs)
         if func is aten.detach.default:
             return first.encoding.wrap(first.parts)
         if func in (aten.clone.default, aten._to_copy.default) and _is_alike(first, **kwargs):

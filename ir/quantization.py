@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -29,9 +29,10 @@ class Parts(NamedTuple, Generic[T]):
     """What a quantized tensor is made of. A format has None for the parts that it lacks."""
 
     codes: T
-    scale: T
+    scale: T | None = None
     zero: T | None = None
     tensor_scale: T | None = None
+    metadata: T | None = None
 
     def present(self) -> dict[str, T]:
         return {name: part for name, part in self._asdict().items() if part is not None}
@@ -48,6 +49,9 @@ class Spec(NamedTuple):
 class QuantizedFormat(ABC):
     """The base of the formats. `encode` and `decode` see tensors of two or more axes, and work in fp32."""
 
+    writer: ClassVar[str] = "fuser.quantize(..., out=)"
+    """How to overwrite a tensor in this format, for error messages."""
+
     @abstractmethod
     def specs(self, shape: Shape) -> Parts[Spec]: ...
 
@@ -62,6 +66,11 @@ class QuantizedFormat(ABC):
     def options(self) -> tuple[str, ...]:
         """Which of `quantize`'s `tensor_scale` and `random_bits` apply."""
         return ()
+
+    @property
+    def logical_dtypes(self) -> tuple[torch.dtype, ...]:
+        """What a tensor in this format may stand for."""
+        return LOGICAL_DTYPES
 
 
 @dataclass(frozen=True)
@@ -93,6 +102,7 @@ class Scaled(QuantizedFormat):
         return Parts(Spec([shape], [self.code_dtype]), Spec(scales, LOGICAL_DTYPES))
 
     def decode(self, parts: Parts[Node], shape: Shape) -> Node:
+        assert parts.scale
         scale = spread(_float(build.with_rank(parts.scale, len(shape))), self.block_of(shape), shape)
         return elementwise("mul", _float(parts.codes), scale)
 
@@ -191,6 +201,7 @@ class UInt4(Grouped):
         return Parts(*map(_row_major, (cast(_pack(codes), torch.uint8), cast(step, dtype), cast(zero, dtype))))
 
     def decode(self, parts: Parts[Node], shape: Shape) -> Node:
+        assert parts.scale
         assert parts.zero
         scale, zero = (spread(_float(part), self.block_of(shape), shape) for part in (parts.scale, parts.zero))
         return elementwise("mul", elementwise("sub", _float(_unpack(parts.codes, shape)), zero), scale)
@@ -221,6 +232,7 @@ class MXFP4(Grouped):
         return Parts(_row_major(pairs), _row_major(cast(exponent, torch.uint8)))
 
     def decode(self, parts: Parts[Node], shape: Shape) -> Node:
+        assert parts.scale
         scale = spread(elementwise("power_of_two", parts.scale), self.block_of(shape), shape)
         return elementwise("mul", elementwise("from_e2m1", _unpack(parts.codes, shape)), scale)
 
@@ -238,8 +250,8 @@ class NVFP4(Grouped):
     def specs(self, shape: Shape) -> Parts[Spec]:
         (codes,), scales = self._codes(shape).shapes, block_counts(shape, self.block_of(shape))
         return Parts(
-            Spec([_rounded_up(codes, (16, 8)), codes, _rounded_up(codes, (1, 8))], [torch.uint8]),
-            Spec([_rounded_up(scales, Tiling.tile)], [torch.float8_e4m3fn]),
+            Spec([rounded_up(codes, (16, 8)), codes, rounded_up(codes, (1, 8))], [torch.uint8]),
+            Spec([rounded_up(scales, Tiling.tile)], [torch.float8_e4m3fn]),
             tensor_scale=Spec([(), (1,)], [torch.float32]),
         )
 
@@ -255,6 +267,7 @@ class NVFP4(Grouped):
         else:
             codes = elementwise("scaled_to_e2m1", x, steps)
         pairs = self._unless(elementwise("eq", step, 0), _pack(codes, high_first=True))
+        assert specs.scale
         return Parts(
             Node(Pad(specs.codes.shapes[0]), pairs),
             Node(Pad(specs.scale.shapes[0], Tiling()), scale),
@@ -262,6 +275,7 @@ class NVFP4(Grouped):
         )
 
     def decode(self, parts: Parts[Node], shape: Shape) -> Node:
+        assert parts.scale
         assert parts.tensor_scale
         block = self.block_of(shape)
         codes = Node(Crop(self._codes(shape).shapes[0]), parts.codes)
@@ -354,8 +368,8 @@ def check_parts(
 def _check_logical(format: QuantizedFormat, shape: Shape, dtype: torch.dtype) -> None:
     if not isinstance(format, QuantizedFormat):
         raise IRError(f"`format` must be a format, such as fuser.FP8() or fuser.NVFP4(), not {format!r}")
-    if dtype not in LOGICAL_DTYPES:
-        raise IRError(f"{format} stands for {', '.join(map(dtype_name, LOGICAL_DTYPES))}, not {dtype_name(dtype)}")
+    if dtype not in (known := format.logical_dtypes):
+        raise IRError(f"{format} stands for {', '.join(map(dtype_name, known))}, not {dtype_name(dtype)}")
     if not shape:
         raise IRError(f"{format} needs a tensor with at least one axis")
 
@@ -380,7 +394,7 @@ def _along_rows(shape: Shape, size: int) -> tuple[int, ...]:
     return (*[1] * (len(shape) - 1), size)
 
 
-def _rounded_up(shape: Shape, units: tuple[int, int]) -> Shape:
+def rounded_up(shape: Shape, units: tuple[int, int]) -> Shape:
     return (*shape[:-2], *(count * unit for count, unit in zip(block_counts(shape[-2:], units), units, strict=True)))
 
 

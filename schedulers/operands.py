@@ -9,6 +9,7 @@ from fuser.ir.arithmetic import MultiplySum, common_shape
 from fuser.ir.dtypes import HALF
 from fuser.ir.node import Input, Op, Strided, View
 from fuser.ir.quantization import FP8, Dequantize, Int8, QuantizedFormat, Scaled
+from fuser.ir.sparsity import Sparse24
 from fuser.ir.views import Expand
 from fuser.schedulers.frames import edges_of, own_frame
 from fuser.schedulers.placement import views_between
@@ -23,6 +24,7 @@ def reads_parts(matmul: Node, target: Target, decoded: MutableMapping[Op, str]) 
     Two 8-bit operands go to the tensor cores as they are. Otherwise the kernel decodes the larger one.
     """
     ops = [op if isinstance(op := x.base.op, Dequantize) and op not in decoded else None for x in matmul.inputs]
+    ops = [None if op and isinstance(op.format, Sparse24) else op for op in ops]
     if not all(x.numel for x in matmul.inputs):
         return False, False
     if ops[0] and ops[1] and _multiply_directly(ops[0].format, ops[1].format, target):

@@ -190,7 +190,7 @@ class Tracer(TorchFunctionMode):
     def _overwrite(self, destination: Symbolic, value: Node, name: str, sources: dict[Node, Symbolic]) -> Symbolic:
         old, memory = self.node_of(destination, name), destination.memory
         if isinstance(op := memory.node.op, Dequantize):
-            raise TraceError(f"{name} cannot update a tensor in {op.format} in place; use fuser.quantize(..., out=)")
+            raise TraceError(f"{name} cannot update a tensor in {op.format} in place; use {op.format.writer}")
         if value.shape != old.shape or not torch.can_cast(value.dtype, old.dtype):
             raise IRError(f"{name} cannot write {value} into {old}: the shapes must be equal and the dtype must fit")
         if value is old:
