@@ -14,10 +14,12 @@ from fuser.codegen.emitters.ampere import emit_ampere, emit_ampere_pieces
 from fuser.codegen.emitters.gemv import emit_gemv
 from fuser.codegen.emitters.hopper import emit_hopper, emit_hopper_pieces
 from fuser.codegen.emitters.tiled import emit_tiled
+from fuser.codegen.handwritten import compress
 from fuser.codegen.ptxas import Binary, assemble
 from fuser.codegen.recipe import Entry, Recipe
 from fuser.codegen.vocabulary.numba_bridge import compile_to_ptx
 from fuser.ir.errors import CompileError
+from fuser.schedulers.compressor import CompressorDesign
 from fuser.schedulers.gemv import GemvDesign
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
@@ -29,6 +31,7 @@ _WORDS = [name for name, value in vars(vocabulary).items() if not inspect.ismodu
 def emit(recipe: Recipe) -> str:
     """A Python module whose last definition is the kernel, or which holds the pieces for a hand-written one."""
     design, entry = recipe.design, recipe.entry
+    assert not isinstance(design, CompressorDesign)
     k = Builder(
         f"{'Pieces of a' if recipe.handwritten else 'A'} kernel that fuser generated for {recipe.target.arch}.", _WORDS
     )
@@ -58,6 +61,8 @@ def emit(recipe: Recipe) -> str:
 
 
 def build(recipe: Recipe) -> Binary:
+    if isinstance(recipe.design, CompressorDesign):  # None of it is generated.
+        return compile_kernel(compress.kernel_for(recipe.design, recipe.target), recipe.entry, recipe.target)
     source = emit(recipe)
     filename = f"<fuser kernel {sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename  # For tracebacks.

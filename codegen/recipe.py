@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fuser.codegen.binding import Launch, Mapped
 from fuser.codegen.formats import Format
+from fuser.schedulers.compressor import CompressorDesign
 from fuser.schedulers.gemv import GemvDesign
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 from fuser.schedulers.target import Target
@@ -32,7 +33,7 @@ class Entry:
 class Recipe:
     """It holds no size, stride or address, so its text is the cache key of every launch that shares its binary."""
 
-    design: MatmulDesign | GemvDesign | TileDesign
+    design: MatmulDesign | GemvDesign | TileDesign | CompressorDesign
     entry: Entry
     target: Target
     handwritten: str | None = None

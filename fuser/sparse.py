@@ -11,10 +11,10 @@ import torch
 from fuser import encoded_ops
 from fuser.encoded import Encoded, Encoding, checked_shape, plain_parts
 from fuser.ir import compression
-from fuser.ir.errors import ArgumentError, TraceError
+from fuser.ir.errors import ArgumentError
 from fuser.ir.quantization import Parts, Scaled, check_parts
 from fuser.ir.sparsity import Sparse24
-from fuser.tracing.tracer import tracing
+from fuser.ops.compress import compress, refuse_tracing
 
 
 class SparseTensor(encoded_ops.Dispatched):
@@ -60,7 +60,7 @@ class SparseTensor(encoded_ops.Dispatched):
 
     @property
     def block_k(self) -> int:
-        return cast(int, self.format.block_k)
+        return self.format.tile_columns
 
     @property
     def metadata(self) -> torch.Tensor:
@@ -82,17 +82,14 @@ def sparsify(w: torch.Tensor, prune: bool = False, *, block_k: int | None = None
     """
     if not isinstance(w, torch.Tensor):
         raise ArgumentError(f"sparsify takes a tensor, not {type(w).__name__}")
-    if tracing.get():
-        raise TraceError("sparsify does not fuse; call it outside, and pass the SparseTensor as an argument")
+    refuse_tracing("sparsify")
     codes, quantized, scale = _unwrapped(w) if isinstance(w, Encoded) else (w.detach(), None, None)
     format = Sparse24(quantized, block_k, codes.dtype)
     format.check_shape(w.shape)
     if prune and quantized and 0 < quantized.block[1] < format.group:  # Codes of different scales cannot be ranked.
         kept = compression.survivors(encoded_ops.dequantize(w), format)
         codes = (compression.as_bits(codes) * kept).view(codes.dtype)
-    if not prune and not codes.is_meta and (place := compression.first_crowded(codes, format)):
-        raise ArgumentError(f"too many non-zeros at row {place[0]}, column {place[1]}")
-    values, metadata = compression.compress(codes, format, prune)
+    values, metadata = compress(codes, format.block_k, check=not prune, prune=prune, name="w")
     parts = Parts(values, scale, metadata=metadata).present()
     return cast(SparseTensor, Encoding(SparseTensor, format, tuple(w.shape), w.dtype).wrap(parts))
 

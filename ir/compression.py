@@ -32,7 +32,7 @@ def compress(a: torch.Tensor, format: Sparse24, prune: bool = False, transposed:
 
     rows, pitch = format.metadata_shape(a.shape)
     low, high = padded(nibbles.byte(), (rows, 2 * pitch)).view(rows, pitch, 2).unbind(-1)
-    axes, order = format.metadata_axes(a.shape)
+    axes, order = format.metadata_axes(a.shape), format.matrix_order
     metadata = (low + 16 * high).view([axes[axis] for axis in order.order]).permute(order.inverse.order)
     return Compressed(values.view(a.dtype), metadata.contiguous().view(rows, pitch))
 

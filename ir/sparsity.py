@@ -18,6 +18,8 @@ from fuser.ir.views import Permute
 CODE_DTYPES = (*LOGICAL_DTYPES, *FP8S, torch.int8, torch.uint8)
 TILE_ROWS = 64
 """Metadata comes in tiles of this many rows by `block_k` columns. Those of one range of columns lie together."""
+BAND_ROWS = 16
+"""A tile is made of bands, one for each warp of the warpgroup that multiplies it."""
 VALUE_ALIGNMENT = 16
 """In bytes, of each row of values."""
 
@@ -49,7 +51,7 @@ class Sparse24(QuantizedFormat):
             raise IRError(f"Sparse24 holds {', '.join(map(dtype_name, CODE_DTYPES))}, not {name}")
         small, middle, large = legal = [size // self.itemsize for size in (64, 128, 256)]
         if self.block_k is None:
-            object.__setattr__(self, "block_k", middle)
+            object.__setattr__(self, "block_k", self.tile_columns)
         elif type(self.block_k) is not int or self.block_k not in legal:
             raise IRError(f"`block_k` for {name} must be {small}, {middle} or {large}, not {self.block_k!r}")
 
@@ -58,12 +60,20 @@ class Sparse24(QuantizedFormat):
         return f"Sparse24({', '.join(f'{name}={x}' for name, x in shown.items() if x)})"
 
     @property
-    def itemsize(self) -> int:
+    def stored_dtype(self) -> torch.dtype:
+        """`code_dtype`, which must have been filled in."""
         if self.code_dtype is None:
-            raise IRError(
-                f"{self} does not say what dtype it holds; fuser.sparsify and fuser.SparseTensor fill that in"
-            )
-        return self.code_dtype.itemsize
+            raise IRError(f"{self} does not say what dtype it holds; fuser.sparsify and SparseTensor fill that in")
+        return self.code_dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.stored_dtype.itemsize
+
+    @property
+    def tile_columns(self) -> int:
+        """`block_k`, or its default."""
+        return self.block_k or 128 // self.itemsize
 
     @property
     def group(self) -> int:
@@ -73,7 +83,7 @@ class Sparse24(QuantizedFormat):
     @property
     def row_bytes(self) -> int:
         """The metadata of one row of a tile."""
-        return (self.block_k or 0) // (2 * self.group)
+        return self.tile_columns // (2 * self.group)
 
     @property
     def logical_dtypes(self) -> tuple[torch.dtype, ...]:
@@ -90,14 +100,23 @@ class Sparse24(QuantizedFormat):
         """It only gives the size. `metadata_axes` gives the order."""
         return rounded_up((shape[0], -(-shape[1] // (2 * self.group))), (TILE_ROWS, self.row_bytes))
 
-    def metadata_axes(self, shape: Shape) -> tuple[Shape, Permute]:
-        """The metadata's axes as it is stored, and the permutation that puts its bytes in the matrix's own order."""
+    def metadata_axes(self, shape: Shape) -> Shape:
+        """The metadata as it is stored: by tiles along K, by bands, and then within a band."""
         rows, pitch = self.metadata_shape(shape)
-        tiles = pitch // self.row_bytes
-        if self.itemsize == 1:
-            return (tiles, rows, self.row_bytes), Permute((1, 0, 2))
-        # A thread's word has two bytes of row r and two of row r + 8. The next two of both rows are another thread's.
-        return (tiles, rows // 16, 2, 8, self.row_bytes // 4, 2, 2), Permute((1, 5, 3, 0, 4, 2, 6))
+        return pitch // self.row_bytes, rows // BAND_ROWS, *self.band_axes
+
+    @property
+    def band_axes(self) -> Shape:
+        """With values wider than a byte, a thread's word has two bytes of row r and two of row r + 8.
+
+        The next two of both rows are another thread's, in the other half of the band.
+        """
+        return (BAND_ROWS, self.row_bytes) if self.itemsize == 1 else (2, 8, self.row_bytes // 4, 2, 2)
+
+    @property
+    def matrix_order(self) -> Permute:
+        """From `metadata_axes` to the order of the matrix's own rows and columns."""
+        return Permute((1, 2, 0, 3) if self.itemsize == 1 else (1, 5, 3, 0, 4, 2, 6))
 
     def check_shape(self, shape: Shape) -> None:
         if len(shape) != 2 or shape[1] % self.group:
@@ -105,9 +124,8 @@ class Sparse24(QuantizedFormat):
 
     def specs(self, shape: Shape) -> Parts[Spec]:
         self.check_shape(shape)
-        assert self.code_dtype
         return Parts(
-            Spec([self.values_shape(shape)], [self.code_dtype]),
+            Spec([self.values_shape(shape)], [self.stored_dtype]),
             self.values.specs(shape).scale if self.values else None,
             metadata=Spec([self.metadata_shape(shape)], [torch.uint8]),
         )
@@ -134,7 +152,7 @@ class Sparse24(QuantizedFormat):
 
     def _in_matrix_order(self, metadata: Node, shape: Shape) -> Node:
         """A byte for each two groups of each row."""
-        axes, order = self.metadata_axes(shape)
-        padded = build.reshape(Node(order, build.reshape(metadata, axes)), metadata.shape)
+        stored = build.reshape(metadata, self.metadata_axes(shape))
+        padded = build.reshape(Node(self.matrix_order, stored), metadata.shape)
         rows = build.slice_axis(padded, 0, slice(shape[0]))
         return build.slice_axis(rows, 1, slice(-(-shape[1] // (2 * self.group))))

@@ -18,6 +18,7 @@ from fuser.codegen.vocabulary.convert import convert
 from fuser.codegen.vocabulary.functions import round_even
 from fuser.codegen.vocabulary.layout import SCALAR, Layout
 from fuser.codegen.vocabulary.memory import tile_of, words_of
+from fuser.codegen.vocabulary.packed import permute
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index, shuffle
 from fuser.codegen.vocabulary.tile import WORD, Tile, is_packed, llvm, ptx
@@ -58,9 +59,7 @@ class Decoder(ABC):
     def _e2m1(self, word: Tile, index: Any, high_first: bool) -> Tile:
         """Exponent and mantissa go to the bottom of the exponent field, so the values are short by the biases' gap."""
         even, odd = (word, word << 4) if high_first else (word << 4, word)
-        halves = _permute(
-            even, odd, index * 0x1111 + 0xC480
-        )  # Each has its code atop a byte, under copies of its sign.
+        halves = permute(even, odd, index * 0x1111 + 0xC480)  # Each has its code atop a byte, under copies of its sign.
         return halves << 2 & 0x81C081C0 if self.to == BF16 else halves << 5 & 0x8E008E00
 
     @property
@@ -104,7 +103,7 @@ class UInt4Decoder(Decoder):
         return [convert(self.to, x) for x in (-(whole + base), scale, (whole - zero) * scale)]
 
     def pair(self, words: Sequence[Tile], index: Any, *operands: Tile) -> Tile:
-        halves, base = _permute(words[0], words[0] >> 4, index * 0x1111 + 0x4400), 0x4300 if self.to == BF16 else 0x6400
+        halves, base = permute(words[0], words[0] >> 4, index * 0x1111 + 0x4400), 0x4300 if self.to == BF16 else 0x6400
         biased = Tile.from_ptx("lop3.b32 {out}, {0}, 0x000F000F, {1}, 0xEA;", halves, base * 0x10001)
         return self._fma(self._fma(biased, 1, operands[0]), *operands[1:])
 
@@ -121,10 +120,10 @@ class ByteDecoder(Decoder):
         if (
             self.codes == I8
         ):  # Sign-extended to 32 bits, since narrower conversions go to the slow special-function unit.
-            extended = (_permute(words[0], words[1], index * 0x2222 + first) for first in (0x8880, 0x9991))
+            extended = (permute(words[0], words[1], index * 0x2222 + first) for first in (0x8880, 0x9991))
             values = Tile(I32, _PAIR, [x.scalar for x in extended])
         else:
-            values = tile_of(self.codes, _PAIR, [_permute(words[0], words[1], index * 0x22 + 0x10).scalar], bits=16)
+            values = tile_of(self.codes, _PAIR, [permute(words[0], words[1], index * 0x22 + 0x10).scalar], bits=16)
         if operands or self.to != F16 or self.codes == I8:
             values = convert(F32, values) * operands[0] if operands else convert(F32, values)
         return Tile(U32, SCALAR, convert(self.to, values).registers)
@@ -140,11 +139,6 @@ class PlainDecoder(Decoder):
 
     def pair(self, words: Sequence[Tile], index: Any, *operands: Tile) -> Tile:
         return words[index]
-
-
-def _permute(low: Tile, high: Tile, selector: Any) -> Tile:
-    """Each nibble of the selector picks one of the eight bytes, or with its top bit, that byte's sign."""
-    return Tile.from_ptx("prmt.b32 {out}, {0}, {1}, {2};", low, high, selector)
 
 
 class Groups:

@@ -3,21 +3,33 @@
 import functools
 import struct
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from fuser.codegen.binding import Address, Argument, Fixed, FloatArgument, Mapped
+from fuser.codegen.binding import Address, Argument, Fixed, FloatArgument, Launch, Mapped
 from fuser.codegen.boundary import Parameter
-from fuser.plan import Kernel
+from fuser.codegen.ptxas import Binary
 from fuser.runtime.driver import Function
+from fuser.schedulers.target import Target
 
 pack_float = struct.Struct("<d").pack
 """Floats travel as bytes, so that as keys 0.0 differs from -0.0 and NaN equals itself."""
 
 
+class Launchable(Protocol):
+    """A plan's kernel, or one that stands alone."""
+
+    @property
+    def binary(self) -> Binary: ...
+    @property
+    def launch(self) -> Launch: ...
+    @property
+    def target(self) -> Target: ...
+
+
 class Launcher:
-    def __init__(self, kernel: Kernel, device: torch.device) -> None:
+    def __init__(self, kernel: Launchable, device: torch.device) -> None:
         self._binary, self._geometry = kernel.binary, kernel.launch.geometry
         self._arguments = list(kernel.launch.arguments.values())
         self.buffers = list(dict.fromkeys(x.buffer for x in self._arguments if isinstance(x, Address | Mapped)))
