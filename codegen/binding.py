@@ -10,12 +10,13 @@ from fuser.codegen.formats import F64, FORMATS, I64, OPERAND_FORMATS, PRED, TF32
 from fuser.ir import Node
 from fuser.ir.dtypes import compute_dtype
 from fuser.ir.node import Constant, Number, Strided
+from fuser.ir.sparsity import TILE_ROWS
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import ceil_div
 from fuser.schedulers.gemv import ScheduledGemv
 from fuser.schedulers.matmul import ScheduledMatmul
 from fuser.schedulers.matmul.cost import WARM_BYTES
-from fuser.schedulers.matmul.footprint import WARP_ROWS
+from fuser.schedulers.matmul.footprint import WARP_ROWS, MetadataTile
 from fuser.schedulers.matmul.hopper import HopperFootprint, store_swizzle
 from fuser.schedulers.matmul.problem import as_stored, batch_step
 from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window
@@ -138,6 +139,9 @@ def _tensor_maps(scheduled: ScheduledMatmul, footprint: HopperFootprint) -> dict
         if part.tile.k_major:
             edge = box[0], footprint.last_share(part, window.layout.shape[-2])
             arguments[f"{name}_edge"] = _mapped(window, edge, part.tile.swizzle, is_tf32)
+    for name, window in scheduled.metadata_tiles.items():
+        assert footprint.metadata
+        arguments |= {f"{name}_map": _mapped_metadata(window, footprint.metadata)} | _batch_steps(name, window)
     for access in footprint.mapped:
         window = as_stored(scheduled.segment.writes[access.name])
         for width in sorted({part.width for part in footprint.slices}):
@@ -188,17 +192,29 @@ def _numbers(segment: Segment) -> dict[str, Argument]:
 
 
 def _mapped(matrices: Window, box: tuple[int, int], swizzle: int, is_tf32: bool = False) -> Mapped:
-    """A map of columns, of rows, and of one more axis that steps through all the batch axes."""
+    """A map of columns, and of rows."""
+    size, (*_, rows, columns) = matrices.element_bytes, matrices.layout.shape
+    record = TensorMap(0, size, (columns, rows), (matrices.strides[-2] * size,), box, swizzle, is_tf32)
+    return _batched(matrices, record)
+
+
+def _mapped_metadata(tiles: Window, stage: MetadataTile) -> Mapped:
+    """A map of the 8-byte words of a tile, of tiles along M, and of tiles along K."""
+    words, (*_, rows, depth) = TILE_ROWS * stage.block_k // 64, tiles.layout.shape
+    shape = words, ceil_div(rows, TILE_ROWS), ceil_div(depth, stage.block_k)
+    box = words, stage.rows // TILE_ROWS, stage.depth // stage.block_k
+    return _batched(tiles, TensorMap(0, 8, shape, tiles.strides[-2:], box, 0))
+
+
+def _batched(matrices: Window, record: TensorMap) -> Mapped:
+    """The map of the first matrix, with one more axis that steps through all the batch axes."""
     size, layout = matrices.element_bytes, matrices.layout
-    shape = [layout.shape[-1], layout.shape[-2]]
-    strides = [layout.strides[-2] * size or ALIGNMENT]  # An axis of size 1 has no stride, but TMA wants one.
+    strides = tuple(x or ALIGNMENT for x in record.strides)  # An axis of size 1 has no stride, but TMA wants one.
+    record = record._replace(address=layout.offset * size, strides=strides)
     if step := batch_step(matrices):
-        shape.append(ceil_div(Strided(layout.shape[:-2], layout.strides[:-2]).span, step))
-        strides.append(step * size)
-    boxes = (*box, 1)[: len(shape)]
-    return Mapped(
-        matrices.buffer, TensorMap(layout.offset * size, size, tuple(shape), tuple(strides), boxes, swizzle, is_tf32)
-    )
+        count = ceil_div(Strided(layout.shape[:-2], layout.strides[:-2]).span, step)
+        record = record._replace(shape=(*record.shape, count), strides=(*strides, step * size), box=(*record.box, 1))
+    return Mapped(matrices.buffer, record)
 
 
 def _batch_steps(name: str, matrices: Window) -> dict[str, Argument]:

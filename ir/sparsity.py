@@ -150,9 +150,23 @@ class Sparse24(QuantizedFormat):
         assert isinstance(dense, Node)
         return self.values.decode(Parts(dense, parts.scale), shape) if self.values else dense
 
+    def as_blocks(self, parts: Parts[Node], shape: Shape) -> tuple[Node, Node]:
+        """Views that give each element of the matrix its place among the values, and its tile of the metadata."""
+        assert parts.metadata
+        values = build.slice_axis(parts.codes, 1, slice(shape[1] // 2))
+        across, size = self.metadata_axes(shape)[0], TILE_ROWS * self.row_bytes
+        starts = build.slice_axis(build.reshape(parts.metadata, (across, -1)), 1, slice(0, None, size))
+        tiles = build.permute(starts, (1, 0))
+        return spread(values, (1, 2), shape), spread(tiles, (TILE_ROWS, self.tile_columns), shape)
+
     def _in_matrix_order(self, metadata: Node, shape: Shape) -> Node:
         """A byte for each two groups of each row."""
         stored = build.reshape(metadata, self.metadata_axes(shape))
         padded = build.reshape(Node(self.matrix_order, stored), metadata.shape)
         rows = build.slice_axis(padded, 0, slice(shape[0]))
         return build.slice_axis(rows, 1, slice(-(-shape[1] // (2 * self.group))))
+
+
+def values_format(format: QuantizedFormat | None) -> QuantizedFormat | None:
+    """The format of the values that are stored, or None if they are plain."""
+    return format.values if isinstance(format, Sparse24) else format

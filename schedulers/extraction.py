@@ -186,8 +186,11 @@ class _BodyBuilder:
             self._segment.operands[name := self._name(operand.codes.buffer.name)] = operand.codes
             factors = {self._name(window.buffer.name): window for window in operand.inner}
             self._segment.factors.update(factors)
+            metadata = operand.metadata and self._name(operand.metadata.buffer.name)
+            if operand.metadata and metadata:
+                self._segment.factors[metadata] = operand.metadata
             if operand.format:
-                self._segment.codings[name] = Coding(operand.format, tuple(factors))
+                self._segment.codings[name] = Coding(operand.format, tuple(factors), metadata)
         scale = partial(self.apply, Elementwise("mul", torch.float32))
         self.products = [
             reduce(scale, map(self._input, (*found[0].outer, *own.outer)), x)

@@ -170,6 +170,8 @@ def _analyse(segment: Segment) -> Problem | Refusal:
     first, *others = segment.operands
     if not segment.is_plain:
         return Refusal("a GEMV's epilogue has no reductions or blocks")
+    if any(coding.metadata for coding in segment.codings.values()):
+        return Refusal("a GEMV's weights are not sparse")
     if len(segment.windows[0].strides) != len(segment.shape) + 1 or max(segment.shape) > MAX_EXTENT:
         return Refusal(f"a GEMV sums over exactly one axis, and its sizes are at most {MAX_EXTENT}")
     is_first_larger = first in segment.codings or (not segment.codings and segment.shape[-2] > segment.shape[-1])

@@ -3,13 +3,17 @@
 import math
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
 
 from fuser.ir import Node
 from fuser.ir.arithmetic import MultiplySum, common_shape
 from fuser.ir.dtypes import HALF
+from fuser.ir.errors import ScheduleError
 from fuser.ir.node import Input, Op, Strided, View
 from fuser.ir.quantization import FP8, Dequantize, Int8, QuantizedFormat, Scaled
-from fuser.ir.sparsity import Sparse24
+from fuser.ir.sparsity import Sparse24, values_format
 from fuser.ir.views import Expand
 from fuser.schedulers.frames import edges_of, own_frame
 from fuser.schedulers.placement import views_between
@@ -19,24 +23,34 @@ from fuser.schedulers.windows import storage_of, window_in_space
 
 
 def reads_parts(matmul: Node, target: Target, decoded: MutableMapping[Op, str]) -> tuple[bool, bool]:
-    """Whether each operand stays quantized. Those in `decoded` do not, and any others that do not are added to it.
+    """Whether each operand stays encoded. Those in `decoded` do not, and any others that do not are added to it.
 
-    Two 8-bit operands go to the tensor cores as they are. Otherwise the kernel decodes the larger one.
+    Two 8-bit operands go to the tensor cores as they are. Otherwise the kernel reads the parts of the weight: the sparse
+    operand, or else the larger one.
     """
-    ops = [op if isinstance(op := x.base.op, Dequantize) and op not in decoded else None for x in matmul.inputs]
-    ops = [None if op and isinstance(op.format, Sparse24) else op for op in ops]
     if not all(x.numel for x in matmul.inputs):
         return False, False
-    if ops[0] and ops[1] and _multiply_directly(ops[0].format, ops[1].format, target):
+    found = {side: x.base.op for side, x in enumerate(matmul.inputs) if isinstance(x.base.op, Dequantize)}
+    ops = {side: op for side, op in reversed(found.items()) if op not in decoded}
+    if not ops:
+        return False, False
+    weight = max(ops, key=lambda side: (isinstance(ops[side].format, Sparse24), matmul.inputs[side].numel))
+    format, dtype = ops[weight].format, matmul.inputs[0].dtype
+    if isinstance(format, Sparse24) and not target.is_hopper:
+        raise ScheduleError(f"a matmul with an operand in {format} needs sm_90a, but {target.name} is {target.arch}")
+    if len(ops) == 2 and _multiply_directly(values_format(format), ops[1 - weight].format, target):
         return True, True
-    weight = max((side for side in (1, 0) if ops[side]), key=lambda side: matmul.inputs[side].numel, default=None)
-    if matmul.inputs[0].dtype not in HALF:
-        decoded.update(dict.fromkeys(filter(None, ops), "kernels only decode to float16 and bfloat16"))
+    if isinstance(format, Sparse24) and not format.values:
+        fault = None if format.code_dtype == dtype != torch.float32 else "sparse kernels take 8-bit and 16-bit values"
+    else:
+        fault = None if dtype in HALF else "kernels only decode to float16 and bfloat16"
+    if fault:
+        decoded.update(dict.fromkeys(ops.values(), fault))
         return False, False
     return weight == 0, weight == 1
 
 
-def _multiply_directly(a: QuantizedFormat, b: QuantizedFormat, target: Target) -> bool:
+def _multiply_directly(a: QuantizedFormat | None, b: QuantizedFormat, target: Target) -> bool:
     if isinstance(a, Int8) and isinstance(b, Int8):
         return max(*a.block, *b.block) <= 1
     return isinstance(a, FP8) and isinstance(b, FP8) and a.dtype == b.dtype and target.is_hopper
@@ -44,7 +58,7 @@ def _multiply_directly(a: QuantizedFormat, b: QuantizedFormat, target: Target) -
 
 @dataclass(frozen=True)
 class Operand:
-    """Its windows have the axes of the iteration space, with size 1 on those that it lacks, and then the summed axes."""
+    """Its windows have the iteration space's axes, with size 1 on those that it lacks, and then the summed axes."""
 
     codes: Window
     format: QuantizedFormat | None
@@ -52,6 +66,8 @@ class Operand:
     """The scales and zero points that the mainloop needs."""
     outer: Sequence[Window]
     """The scales that can wait for the epilogue. These have only the iteration space's axes."""
+    metadata: Window | None = None
+    """Of a sparse operand: the first byte of each tile."""
 
 
 def operand_of(node: Node, matmul: Node, buffers: Mapping[Node, Buffer], edges: Sequence[int]) -> Operand:
@@ -73,16 +89,17 @@ def operand_of(node: Node, matmul: Node, buffers: Mapping[Node, Buffer], edges: 
     above = storage_of(node, dict.fromkeys([node.base]))[1]  # type: ignore[arg-type]
     paths = op.parts(list(zip(node.base.inputs, _paths(op, node.base.inputs), strict=True))).present()
     parts = {name: window(part, (*views, *above)) for name, (part, views) in paths.items()}
-    codes, space = parts.pop("codes"), tuple(outer // inner for outer, inner in zip(edges, edges[1:], strict=False))
+    codes, metadata = parts.pop("codes"), parts.pop("metadata", None)
+    space = tuple(outer // inner for outer, inner in pairwise(edges))
     waits = {
-        name: (name == "tensor_scale" or isinstance(op.format, Scaled)) and not any(x.strides[rank:])
+        name: (name == "tensor_scale" or isinstance(values_format(op.format), Scaled)) and not any(x.strides[rank:])
         for name, x in parts.items()
     }
     outer = [x.regrouped([[axis] for axis in range(rank)]) for name, x in parts.items() if waits[name]]
     outer = [
         replace(x, layout=replace(x.layout, shape=space), blocks=x.blocks if set(x.blocks) - {1} else ()) for x in outer
     ]
-    return Operand(codes, op.format, [x for name, x in parts.items() if not waits[name]], outer)
+    return Operand(codes, op.format, [x for name, x in parts.items() if not waits[name]], outer, metadata)
 
 
 def _paths(op: Dequantize, parts: Sequence[Node]) -> list[tuple[View, ...]]:
@@ -95,4 +112,7 @@ def _paths(op: Dequantize, parts: Sequence[Node]) -> list[tuple[View, ...]]:
             yield from walk(x, views_between(x, node) + views)
 
     found = dict(walk(op.expanded(*stand_ins), ()))
+    if isinstance(op.format, Sparse24):
+        for view in op.format.as_blocks(op.parts(stand_ins), op.shape):
+            found.update(walk(view, ()))
     return [found[x] for x in stand_ins]

@@ -13,7 +13,7 @@ from fuser.ir.quantization import Dequantize
 from fuser.schedulers.choice import Refusal, Schedule
 from fuser.schedulers.gemv import GemvSchedule, ScheduledGemv, suits_gemv
 from fuser.schedulers.matmul import MatmulSchedule, ScheduledMatmul, analyse, refuse_epilogue, refuse_matmul
-from fuser.schedulers.matmul.problem import is_decoded, refuse_operands
+from fuser.schedulers.matmul.problem import refuse_operands, weight_of
 from fuser.schedulers.operands import reads_parts
 from fuser.schedulers.segment import Buffer, Segment, Window
 from fuser.schedulers.segmenter import Schedulers, Undecodable, split
@@ -121,10 +121,8 @@ def _schedule_product(segment: Segment, target: Target, pins: Pins, index: int) 
 def _refuse_product(segment: Segment, target: Target) -> Refusal | None:
     if refusal := refuse_operands(segment):
         return refusal
-    if segment.codings and not segment.is_plain and is_decoded(segment):
-        return Refusal(
-            "a kernel that decodes its weights computes the transposed product, which has no row groups", fold=0
-        )
+    if weight_of(segment) and not segment.is_plain:
+        return Refusal("a kernel for decoded or sparse weights computes the transpose, which has no row groups", fold=0)
     return None if suits_gemv(segment, target) else refuse_epilogue(segment, target)
 
 

@@ -127,6 +127,8 @@ class Coding(NamedTuple):
     format: QuantizedFormat
     factors: tuple[str, ...]
     """The names of its scales and zero points, among the segment's factors."""
+    metadata: str | None = None
+    """The name of a sparse operand's metadata, which is among them too."""
 
 
 @dataclass(frozen=True)

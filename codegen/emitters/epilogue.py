@@ -12,8 +12,8 @@ from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, batch_of
 from fuser.codegen.formats import FORMATS, OPERAND_FORMATS
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import ceil_div
-from fuser.schedulers.matmul.footprint import WARP_ROWS, Slice
-from fuser.schedulers.matmul.hopper import WARPGROUP, HopperFootprint
+from fuser.schedulers.matmul.footprint import WARP_ROWS, WARPGROUP, Slice
+from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 from fuser.schedulers.segment import ACCUMULATORS, ALIGNMENT
 from fuser.schedulers.teams import Team

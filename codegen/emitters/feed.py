@@ -7,9 +7,45 @@ from typing import Any
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value
 from fuser.codegen.emitters.tensors import Parameters, batch_offset
+from fuser.ir.sparsity import TILE_ROWS
 from fuser.schedulers.access import Access
 from fuser.schedulers.matmul.footprint import Part
 from fuser.schedulers.matmul.hopper import HopperFootprint
+
+
+def _matrix(k: Builder, p: Parameters, access: Access, batch: Sequence[Value]) -> list[Value]:
+    """The last coordinate in a tensor's map, if it has a batch."""
+    return [k.let(f"{access.name}_matrix", batch_offset(p, access.name, batch))] if access.batched else []
+
+
+class MetadataFeed:
+    """The metadata of the n-th A, from row `top`. It is so small that each block of a cluster fetches its own."""
+
+    side = 0
+
+    def __init__(
+        self,
+        k: Builder,
+        p: Parameters,
+        footprint: HopperFootprint,
+        number: int,
+        access: Access,
+        batch: Sequence[Value],
+        top: Value,
+    ) -> None:
+        assert footprint.metadata
+        self._tile, self._top, self._map = footprint.metadata, top, p[f"{access.name}_map"]
+        self._offset = footprint.metadata_offset + self._tile.offset(0, 0, number)
+        self._matrix, self.bytes = _matrix(k, p, access, batch), self._tile.bytes
+
+    def load(self, k_tile: Value, slot: Value, landed: Value, policy: Value) -> None:
+        v.tma_load(slot + self._offset, self._map, self._corner(k_tile), landed, policy)
+
+    def prefetch(self, k_tile: Value) -> None:
+        v.tma_prefetch(self._map, self._corner(k_tile))
+
+    def _corner(self, k_tile: Value) -> tuple[Value, ...]:
+        return v.u32(0), self._top // TILE_ROWS, k_tile * (self._tile.depth // self._tile.block_k), *self._matrix
 
 
 class Feed:
@@ -31,7 +67,7 @@ class Feed:
     ) -> None:
         name, cluster, side = access.name, footprint.schedule.cluster, part.side
         self._k, self._part, self._index, self._map = k, part, index, p[f"{name}_map"]
-        self._matrix = [k.let(f"{name}_matrix", batch_offset(p, name, batch))] if access.batched else []
+        self._matrix, self.side = _matrix(k, p, access, batch), side
         sharers, share = cluster[1 - side], footprint.share(part)
         # A block's rank in its cluster is place_m + place_n * cluster[0].
         own_step, sharer_step = (cluster[0], 1) if side else (1, cluster[0])

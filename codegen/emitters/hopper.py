@@ -9,13 +9,13 @@ from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value
 from fuser.codegen.emitters.body import Body
 from fuser.codegen.emitters.epilogue import HopperEpilogue
-from fuser.codegen.emitters.feed import Feed
+from fuser.codegen.emitters.feed import Feed, MetadataFeed
 from fuser.codegen.emitters.ring import BarrierRing
 from fuser.codegen.emitters.steps import Place, step_for
 from fuser.codegen.emitters.tensors import Parameters, clear_paddings
 from fuser.codegen.emitters.tiles import consumer_corner, locate
-from fuser.schedulers.matmul.footprint import WARP_ROWS
-from fuser.schedulers.matmul.hopper import WARPGROUP, HopperFootprint
+from fuser.schedulers.matmul.footprint import WARP_ROWS, WARPGROUP
+from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 
 
@@ -103,19 +103,23 @@ class _Block:
         with k.loop("tile", self.first_tile, p["tiles"], self.clusters) as tile:
             batch, *corner = locate(k, p, self.design, tile, self.place)
             corner = k.unpack(["top", "left"], corner)
-            feeds = [
+            feeds: list[Feed | MetadataFeed] = [
                 Feed(k, p, self.footprint, part, access, batch, corner[part.side], self.place)
                 for part, access in zip(self.footprint.parts, self.design.operands, strict=True)
+            ]
+            feeds += [
+                MetadataFeed(k, p, self.footprint, number, access, batch, corner[0])
+                for number, access in enumerate(self.design.metadata)
             ]
             expected = k.let("expected", v.u32(sum(feed.bytes for feed in feeds)))
             if schedule.half_sm:
                 with k.when(tile == self.first_tile), k.loop("k_tile", v.u32(0), p["warm_tiles"]) as k_tile:
-                    for feed in feeds[: self.footprint.demands.counts[0]]:
+                    for feed in (x for x in feeds if x.side == 0):
                         feed.prefetch(self.first_k_tile + k_tile)
                 v.await_previous_kernel()
             with k.loop("k_tile", v.u32(0), p["k_tiles"]) as k_tile, self.ring.produce(expected) as (slot, landed):
-                for feed, part in zip(feeds, self.footprint.parts, strict=True):
-                    feed.load(self.first_k_tile + k_tile, slot, landed, policies[part.side])
+                for feed in feeds:
+                    feed.load(self.first_k_tile + k_tile, slot, landed, policies[feed.side])
         if schedule.multicast_size > 1:
             self.ring.outlive_readers()
 

@@ -5,6 +5,7 @@ import itertools
 import operator
 import os
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +39,16 @@ def decoder_for(k: Builder, format: QuantizedFormat | None, codes: torch.dtype, 
 
 def step_for(k: Builder, p: Parameters, design: MatmulDesign, group: Value) -> "Step":
     demands = design.footprint.demands
-    return (DecodingStep if demands.decoded else PromotingStep if demands.is_promoted else Step)(k, p, design, group)
+    kind = (
+        DecodingStep
+        if demands.decoded
+        else PromotingStep
+        if demands.is_promoted
+        else SparseStep
+        if demands.sparse
+        else Step
+    )
+    return kind(k, p, design, group)
 
 
 class Step:
@@ -47,26 +57,27 @@ class Step:
     def __init__(self, k: Builder, p: Parameters, design: MatmulDesign, group: Value) -> None:
         assert isinstance(design.footprint, HopperFootprint)
         self._k, self._p, self._design, self._footprint = k, p, design, design.footprint
+        self._group = group
         footprint, s = design.footprint, design.footprint.schedule
-        rows, (_, columns, depth), format = (
-            footprint.consumer_tile[0],
-            s.warp_tile,
-            OPERAND_FORMATS[footprint.demands.dtype],
-        )
-        self._mma = k.constant(
-            "MMA", call(k.imported("Wgmma"), format, *self._instruction(), depth, *operand_tiles(k, design))
-        )
+        (rows, _), (_, columns, depth) = footprint.consumer_tile, s.warp_tile
+        tiles, corner = operand_tiles(k, design), consumer_corner(design, group)
+        tiles += [k.constant("METADATA", footprint.metadata)] if footprint.metadata else []
+        format = OPERAND_FORMATS[footprint.demands.dtype]
+        self._mma = k.constant("MMA", call(k.imported("Wgmma"), format, *self._instruction(), depth, *tiles))
         self._k_group: Any = group // (s.consumers // s.k_groups) if s.k_groups > 1 else 0
         # A consumer's share of an operand starts at a whole line or a whole panel, so its offset is proportional.
-        sides = zip(
-            footprint.operand_offsets, consumer_corner(design, group), footprint.operands, (rows, columns), strict=True
-        )
+        sides = zip(footprint.operand_offsets, corner, footprint.operands, (rows, columns), strict=True)
         self._offsets = [
             start
             + index * (tile.offset(extent, 0) // extent)
             + tile.offset(0, self._k_group * (tile.depth // s.k_groups))
             for start, index, tile, extent in sides
         ]
+        """Of the consumer's part of a stage's A, B and any metadata."""
+        if footprint.metadata:
+            self._offsets.append(
+                footprint.metadata_offset + footprint.metadata.offset(corner[0], self._k_group * depth)
+            )
 
     def mainloop(
         self, ring: BarrierRing, place: Callable[[], Place], meanwhile: Callable[[], object]
@@ -118,8 +129,29 @@ class Step:
         return v.wgmma_start(self._mma, a, b) if acc is None else v.wgmma(self._mma, acc, a, b)
 
 
+class SparseStep(Step):
+    """Metadata must stay in its registers while its products are in flight, so a stage goes in two halves."""
+
+    def _continue(self, acc: Value, slot: Value, k_tile: Value, release_previous: Callable[[], None]) -> None:
+        self._k.assign(acc, self._half(slot, 0, acc))
+        v.wgmma_retire_previous()
+        release_previous()
+        self._k.assign(acc, self._half(slot, 1, acc))
+        v.wgmma_retire_previous()
+
+    def _multiply(self, slot: Value, k_tile: Any, acc: Value | None) -> Value:
+        total = self._k.let("halves", self._half(slot, 1, self._half(slot, 0, acc)))
+        v.wgmma_retire_previous()
+        return total
+
+    def _half(self, slot: Value, number: int, acc: Value | None) -> Value:
+        (a, b, metadata), half = (slot + offset for offset in self._offsets), self._footprint.schedule.warp_tile[2] // 2
+        operands = a, b, v.read_metadata(self._mma, metadata, number * half, (number + 1) * half)
+        return v.wgmma_start(self._mma, *operands) if acc is None else v.wgmma(self._mma, acc, *operands)
+
+
 class _ScaledStep(Step):
-    """Consumers load the operands' scales themselves, a stage ahead. Their layouts are too many and too narrow for TMA."""
+    """Consumers load the scales themselves, a stage ahead. Their layouts are too many and too narrow for TMA."""
 
     def _start(self, place: Callable[[], Place]) -> None:
         k, demands, self._place = self._k, self._footprint.demands, place()
@@ -134,11 +166,23 @@ class _ScaledStep(Step):
                     for access in own:
                         tensors.prefetch(access, self._region(side, k_tile))
         super()._start(place)
+        if demands.factors[-1] and demands.swapped and not os.environ.get("V") == "9":
+            self._fetch_token_scales()
         self._words = {
             x: k.let(f"{x.name}_words", tensors.start_load(x, self._region(side, 0)))
             for side, tensors, own in self._sources
             for x in own
         }
+
+    def _fetch_token_scales(self) -> None:
+        k, (_, tensors, own), depth = self._k, self._sources[-1], self._footprint.schedule.cta_tile[2]
+        k.comment("A narrow stage takes less time than a load from L2. Each lane has L1 fetch one stage's scales.")
+        lines = list(range(0, self._footprint.consumer_tile[1], 32))
+        layout = k.constant("LINES", call(k.imported("runs"), lines, 1))
+        with k.loop("k_tile", v.lane_index(), self._p["k_tiles"], 32) as k_tile:
+            region = Region(layout, (self._place.left, (self._place.first_k_tile + k_tile) * depth), 1)
+            for access in own:
+                tensors.prefetch(access, region, to_l1=True)
 
     def _factors(self, k_tile: Any) -> list[list[Value]]:
         """Each operand's factors for this stage. Those for the next start to load."""
@@ -181,7 +225,7 @@ class DecodingStep(_ScaledStep):
         return lambda: k.let("total", v.at_full_scale(decoder, finish()))
 
     def _continue(self, acc: Value, slot: Value, k_tile: Value, release_previous: Callable[[], None]) -> None:
-        """Narrow products end sooner than a stage is decoded, so waiting for them frees the last stage a step earlier."""
+        """Narrow products end sooner than a stage is decoded, so waiting for them frees their stage a step earlier."""
         if self._footprint.schedule.warp_tile[1] > _NARROW:
             return super()._continue(acc, slot, k_tile, release_previous)
         v.wgmma_retire_all()
@@ -189,9 +233,9 @@ class DecodingStep(_ScaledStep):
         return self._k.assign(acc, self._multiply(slot, k_tile, acc))
 
     def _multiply(self, slot: Value, k_tile: Any, acc: Value | None) -> Value:
-        addresses = (slot + offset for offset in self._offsets)
+        addresses = [slot + offset for offset in self._offsets]
         groups = self._k.let("groups", [v.prepare(self._decoder, own) for own in self._factors(k_tile)[:-1]])
-        return v.wgmma_decoded(self._mma, self._decoding, *addresses, groups, *([] if acc is None else [acc]))
+        return v.wgmma_decoded(self._mma, self._decoding, addresses, groups, *([] if acc is None else [acc]))
 
 
 class PromotingStep(_ScaledStep):
@@ -206,30 +250,55 @@ class PromotingStep(_ScaledStep):
     ) -> Callable[[], Value]:
         k, footprint, s = self._k, self._footprint, self._footprint.schedule
         (rows, columns), (down, across) = footprint.consumer_tile, footprint.demands.counts
-        (a, b), (a_tile, b_tile) = self._offsets, footprint.operands
+        (a, b, *_), (a_tile, b_tile) = self._offsets, footprint.operands
         parts = list(itertools.product(range(down), range(0, rows, 64), range(across)))
         self._start(place)
         meanwhile()
         total = k.let("total", v.zeros(F32, k.constant("SUMS", call(k.imported("fragment"), *s.warp_tile[:2]))))
         ring.wait()
+        words = [k.let("words", load) for load in self._metadata(ring.slot, 0, 0)]
+        V = os.environ.get("V", "1")
+        if V == "2":
+            with k.when(self._group == 1):
+                v.give_turn(3, 256)
         with k.loop("k_tile", v.u32(0), self._p["k_tiles"]) as k_tile:
             slot, stage = k.unpack(["slot", "held"], (ring.slot, ring.stage))
             for number, (i, top, j) in enumerate(parts):
                 offsets = a + a_tile.offset(i * footprint.result_tile[0] + top, 0), b + b_tile.offset(j * columns, 0)
-                if number and os.environ.get("V") == "1":
+                if number and V != "0":  # Or ptxas starts this product in other registers, and spills.
                     v.keep_order()
-                pending = k.let("pending", v.wgmma_start(self._mma, *(slot + offset for offset in offsets)))
+                if V == "2":
+                    v.await_turn(3 + self._group, 256)
+                pending = k.let("pending", v.wgmma_start(self._mma, *(slot + offset for offset in offsets), *words))
+                if V == "2":
+                    v.give_turn(4 - self._group, 256)
                 if number == 0:
                     scales = self._scales(k_tile)
-                if is_last := number == len(parts) - 1:
+                is_last, following = number == len(parts) - 1, parts[(number + 1) % len(parts)][:2]
+                upcoming = [k.let("upcoming", word) for word in words]
+                if is_last:
                     ring.advance()
-                    with k.when(k_tile + 1 < self._p["k_tiles"]):
+                with k.when(k_tile + 1 < self._p["k_tiles"]) if is_last else nullcontext():
+                    if is_last:
                         ring.wait()
+                    for word, load in zip(upcoming, self._metadata(ring.slot, *following), strict=True):
+                        k.assign(word, load)
                 product = k.let("product", v.wgmma_wait(pending))
+                for word, value in zip(words, upcoming, strict=True):
+                    k.assign(word, value)
                 if is_last:
                     ring.release(stage)
                 k.assign(total, v.promote(total, product, (i * rows + top, j * columns), scales[i + j], top))
+        if V == "2":
+            with k.when(self._group == 0):
+                v.await_turn(3, 256)
         return lambda: total
+
+    def _metadata(self, slot: Value, product: int, top: int) -> list[Value]:
+        """Its load for 64 rows, if A is sparse."""
+        if not (tile := self._footprint.metadata):
+            return []
+        return [v.read_metadata(self._mma, slot + (self._offsets[2] + tile.offset(top, 0, product)), 0, tile.depth)]
 
     def _instruction(self) -> tuple[list[int], int]:
         return [0], self._footprint.consumer_tile[1]

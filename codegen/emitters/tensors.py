@@ -107,9 +107,9 @@ class Tensors:
     def _description(self, access: Access, region: Region) -> tuple[Any, ...]:
         return FORMATS[access.dtype], _vector(access, region), self._matrices[access.name], self.layout(access, region)
 
-    def prefetch(self, access: Access, region: Region) -> None:
+    def prefetch(self, access: Access, region: Region, to_l1: bool = False) -> None:
         matrix, layout = self._matrices[access.name], self.layout(access, region)
-        v.prefetch(FORMATS[access.dtype], matrix, layout, region.origin, self.extents)
+        v.prefetch(FORMATS[access.dtype], matrix, layout, region.origin, self.extents, *[1] * to_l1)
 
     def store(self, access: Access, tile: Value, region: Region) -> None:
         rows, columns = self.extents

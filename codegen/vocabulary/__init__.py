@@ -131,6 +131,7 @@ from fuser.codegen.vocabulary.warpgroup_mma import (
     Wgmma,
     keep_order,
     promote,
+    read_metadata,
     wgmma,
     wgmma_decoded,
     wgmma_retire_all,
@@ -139,7 +140,7 @@ from fuser.codegen.vocabulary.warpgroup_mma import (
     wgmma_wait,
 )
 from fuser.ir.assembly import Tiling
-from fuser.schedulers.matmul.footprint import OperandTile, Part
+from fuser.schedulers.matmul.footprint import MetadataTile, OperandTile, Part
 from fuser.schedulers.teams import Team
 
 pred, u8, u32, u64 = (CONVERSIONS[format] for format in (PRED, U8, U32, U64))

@@ -68,13 +68,14 @@ class Features(NamedTuple):
     transposed: Any
     k_groups: Any
     half_sm: Any
+    scale_loads: Any
 
     @classmethod
     def of(cls, footprint: Footprint) -> "Features":
         s, (a, b) = footprint.schedule, footprint.operands
         return cls(
             *(*s.cta_tile, *footprint.result_tile, *s.warp_tile[:2], s.consumers, s.ping_pong, s.stages),
-            a_bytes=a.bytes,
+            a_bytes=a.bytes + footprint.metadata_bytes,
             b_bytes=b.bytes,
             slices=len(footprint.slices),
             streamed=len(footprint.streamed),
@@ -82,6 +83,7 @@ class Features(NamedTuple):
             transposed=sum(x.column_stride != 1 for x in footprint.staged),
             k_groups=s.k_groups,
             half_sm=s.half_sm,
+            scale_loads=footprint.scale_loads if isinstance(footprint, HopperFootprint) else 0,
         )
 
 

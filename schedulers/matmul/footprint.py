@@ -13,6 +13,7 @@ import torch
 
 from fuser.ir.dtypes import FP8S
 from fuser.ir.quantization import Grouped, QuantizedFormat
+from fuser.ir.sparsity import Sparse24
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import Refusal, ceil_div, next_power_of_two, round_up
 from fuser.schedulers.matmul.schedule import MatmulSchedule
@@ -22,6 +23,7 @@ REGISTER_FILE = 65536
 SWIZZLE_BYTES = 128
 TILE_ALIGNMENT = 1024
 """The period of the widest swizzle: 8 rows of 128 bytes."""
+WARPGROUP = 128
 WARP_ROWS = 16
 """The rows of one instruction's result that one warp holds."""
 SPARE_REGISTERS = 32
@@ -35,7 +37,7 @@ class OperandTile:
     extent: int
     """The size along M or N."""
     depth: int
-    """The size along K. 4-bit codes count in bytes."""
+    """The size along K. 4-bit codes count in bytes, and of a sparse operand only the kept values count."""
     k_major: bool
     element_bytes: int = 2
 
@@ -75,6 +77,28 @@ class OperandTile:
         line, position = (index, k) if self.k_major else (k, index)
         panel, within = position // self.panel_width, position % self.panel_width
         return panel * self.panel_bytes + line * self.swizzle + within * self.element_bytes
+
+
+@dataclass(frozen=True)
+class MetadataTile:
+    """Which values a stage of a sparse A holds: for each product, for each `block_k` of `depth`, all its `rows`."""
+
+    rows: int
+    depth: int
+    block_k: int
+    is_for_bytes: bool
+    """Whether it has the order that goes with 8-bit values."""
+
+    @property
+    def bytes(self) -> int:
+        """For one product. A byte describes 8 columns."""
+        return self.rows * self.depth // 8
+
+    def offset(self, row: Any, k: Any, product: int = 0) -> Any:
+        """Of a band of 16 rows. They may be ints, or a kernel's own values."""
+        return (
+            product * self.bytes + (k // self.block_k * self.rows + row) * (self.block_k // 8) + k % self.block_k // 8
+        )
 
 
 @dataclass(frozen=True)
@@ -134,6 +158,8 @@ class Demands:
     """The most neighbouring columns that the epilogue reduces, or that share a scale."""
     decoded: QuantizedFormat | None
     """The format of A, if its codes are decoded in registers."""
+    sparse: Sparse24 | None
+    """The format of A, if that is sparse."""
     factors: tuple[tuple[Access, ...], ...]
     """For each operand, the scales and zero points that change along K."""
 
@@ -151,6 +177,11 @@ class Demands:
         """Of an element of A and of B, in memory."""
         own = 8 * self.dtype.itemsize
         return (4 if isinstance(self.decoded, Grouped) else 8) if self.decoded else own, own
+
+    @property
+    def step(self) -> int:
+        """How much of K one instruction multiplies: 32 bytes of A."""
+        return 32 // self.dtype.itemsize * (2 if self.sparse else 1)
 
     @property
     def is_promoted(self) -> bool:
@@ -253,7 +284,7 @@ class Footprint(ABC):
         if any(whole % part for whole, part in zip(cta, warp, strict=True)):
             return f"warp tile {warp} must divide CTA tile {cta}"
         if cta[2] not in self.depths:
-            return f"a tile's K must be one of {self.depths}, to fill swizzled lines, not {cta[2]}"
+            return f"a tile's K must be one of {self.depths} for these operands, not {cta[2]}"
         unit = products * (16 if self.demands.k_major[1] else self.operands[1].panel_width)
         if products > 1 and (cta[1] % unit or warp[1] % (16 * products)):
             return (
@@ -288,19 +319,30 @@ class Footprint(ABC):
 
     @cached_property
     def operands(self) -> tuple[OperandTile, ...]:
-        *extents, depth = self.schedule.cta_tile
-        return tuple(
-            OperandTile(n, depth * min(bits, 8) // 8, major, ceil_div(bits, 8))
-            for n, major, bits in zip(extents, self.demands.k_major, self.demands.bits, strict=True)
-        )
+        (*extents, depth), demands = self.schedule.cta_tile, self.demands
+        depths = depth // 2 if demands.sparse or demands.bits[0] == 4 else depth, depth
+        return tuple(map(OperandTile, extents, depths, demands.k_major, [ceil_div(bits, 8) for bits in demands.bits]))
+
+    @cached_property
+    def metadata(self) -> MetadataTile | None:
+        format, depth = self.demands.sparse, self.schedule.cta_tile[2]
+        return format and MetadataTile(self.result_tile[0], depth, format.tile_columns, format.itemsize == 1)
 
     @cached_property
     def operand_offsets(self) -> tuple[int, int]:
         return 0, round_up(self.operands[0].bytes, TILE_ALIGNMENT)
 
     @cached_property
-    def stage_bytes(self) -> int:
+    def metadata_offset(self) -> int:
         return self.operand_offsets[1] + round_up(self.operands[1].bytes, TILE_ALIGNMENT)
+
+    @cached_property
+    def metadata_bytes(self) -> int:
+        return self.demands.counts[0] * self.metadata.bytes if self.metadata else 0
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return self.metadata_offset + round_up(self.metadata_bytes, TILE_ALIGNMENT)
 
     @cached_property
     def parts(self) -> list[Part]:

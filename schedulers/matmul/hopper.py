@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TypeAlias
 
 import torch
 
@@ -15,15 +14,15 @@ from fuser.schedulers.matmul.footprint import (
     SWIZZLE_BYTES,
     TILE_ALIGNMENT,
     WARP_ROWS,
+    WARPGROUP,
     Clustering,
     Demands,
     Footprint,
     Part,
 )
-from fuser.schedulers.matmul.problem import PROMOTION_DEPTH
-from fuser.schedulers.matmul.schedule import MatmulSchedule, Tile, divisions
+from fuser.schedulers.matmul.schedule import MatmulSchedule
+from fuser.schedulers.matmul.shapes import stage_depths, tile_shapes
 
-WARPGROUP = 128
 BARRIER_BYTES = 8
 MAX_CLUSTER = 8
 RESERVED_BYTES = 1024
@@ -38,10 +37,6 @@ INSTRUCTION_REGISTERS = 26
 _CLUSTERS_ON_132_SMS = {1: 132, 2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}
 _MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))
 _K_SPLITS = (2, 3, 4, 5, 6, 8)
-_CONSUMER_GRIDS = ((1, 1), (2, 1), (3, 1), (1, 2), (2, 2), (4, 1))
-
-Shape: TypeAlias = tuple[Tile, Tile, bool]
-"""A CTA tile, a warp tile, and whether the consumers play ping-pong."""
 
 
 def store_swizzle(line_bytes: int) -> int:
@@ -56,8 +51,7 @@ class HopperFootprint(Footprint):
 
     @classmethod
     def schedules(cls, pins: MatmulSchedule, demands: Demands) -> Iterator[MatmulSchedule]:
-        size = demands.dtype.itemsize
-        shapes = _pinned_shapes(pins, size) or (_decoding_shapes() if demands.decoded else _usual_shapes(demands))
+        shapes = tile_shapes(pins, demands)
         for (cta, warp, ping_pong), half_sm in itertools.product(
             shapes, [False, True] if pins.half_sm is AUTO else [pins.half_sm]
         ):
@@ -67,7 +61,7 @@ class HopperFootprint(Footprint):
                     pins,
                     cta_tile=cta,
                     warp_tile=warp,
-                    instruction_tile=(64, warp[1], 32 // size),
+                    instruction_tile=(64, warp[1], demands.step),
                     cluster=(1, 1),
                     ping_pong=ping_pong,
                     split_k=1,
@@ -95,7 +89,7 @@ class HopperFootprint(Footprint):
         return [Clustering(cluster, k, self._at_once(cluster[0] * cluster[1] * k)) for cluster, k in options]
 
     def instruction_fault(self) -> str | None:
-        s, depth = self.schedule, 32 // self.demands.dtype.itemsize
+        s, depth = self.schedule, self.demands.step
         m, n, k = s.instruction_tile
         if m != 64 or n % 8 or n > 256 or k != depth:
             return (
@@ -122,8 +116,9 @@ class HopperFootprint(Footprint):
             return f"a cluster has at most {MAX_CLUSTER} blocks, not {s.cluster}"
         if s.split_k > MAX_CLUSTER:
             return f"a cluster can split K at most {MAX_CLUSTER} ways, not {s.split_k}"
-        if s.k_groups > 1 and (self.demands.is_promoted or s.warp_tile[2] < 64 or s.warp_tile[2].bit_count() > 1):
-            return f"consumers that divide K each need a power of two of it from 64, and no FP8, not {s.warp_tile}"
+        least = max(64, 2 * self.demands.step)
+        if s.k_groups > 1 and (self.demands.is_promoted or s.warp_tile[2] < least or s.warp_tile[2].bit_count() > 1):
+            return f"consumers that divide K each need a power of two of it from {least}, and no FP8, not {s.warp_tile}"
         if any(self.demands.factors) and (tile := self.consumer_tile)[0] not in (64, 128):
             return f"a consumer that scales its operands finishes 64 or 128 rows, not {tile[0]}"
         for side, factors in zip(self.demands.sides, self.demands.factors, strict=True):
@@ -152,8 +147,8 @@ class HopperFootprint(Footprint):
         s, sums = self.schedule, self.accumulator_registers
         if self.free_registers < 0:
             return (
-                f"warp tile {s.warp_tile} needs {self._registers - self.free_registers} registers a thread, {sums} of them for sums, "
-                f"but each of {s.consumers} consumers can have {self._registers}"
+                f"warp tile {s.warp_tile} needs {self._registers - self.free_registers} registers a thread, "
+                f"{sums} of them for sums, but each of {s.consumers} consumers can have {self._registers}"
             )
         if (needed := s.instruction_tile[1] // 2 + INSTRUCTION_REGISTERS) > self._launch_registers:
             return (
@@ -164,13 +159,7 @@ class HopperFootprint(Footprint):
 
     @property
     def depths(self) -> list[int]:
-        return (
-            [64, 128, 256, 512]
-            if self.demands.decoded
-            else [PROMOTION_DEPTH]
-            if self.demands.is_promoted
-            else super().depths
-        )
+        return stage_depths(self.demands) or super().depths
 
     @property
     def blocks_per_sm(self) -> int:
@@ -283,15 +272,18 @@ class HopperFootprint(Footprint):
 
     @property
     def _step_registers(self) -> int:
-        """What the mainloop needs beside the sums: decoded operands or a partial sum, and this stage's and the next's scales."""
-        demands = self.demands
+        """What the mainloop needs beside the sums: metadata, decoded operands or a partial sum, and scales."""
+        demands, (rows, _, depth) = self.demands, self.schedule.warp_tile
+        metadata = rows // 64 * depth // demands.step if demands.sparse else 0
         if demands.decoded:
-            return self._decoding_registers(self.decoding_depth)
-        if not demands.is_promoted:
-            return 0
-        lines = [self.consumer_tile[side] // (32, 4)[side] for side in demands.sides]
-        scales = sum(ceil_div(n, x.block[0]) for n, own in zip(lines, demands.factors, strict=True) for x in own)
-        return self.consumer_tile[1] // 2 + 2 * scales - 8
+            return metadata + self._decoding_registers(self.decoding_depth)
+        return metadata + (self.consumer_tile[1] // 2 + 2 * self.scale_loads - 8 if demands.is_promoted else 0)
+
+    @property
+    def scale_loads(self) -> int:
+        """How many of a stage's scales each thread of an FP8 kernel needs."""
+        lines = [self.consumer_tile[side] // (32, 4)[side] for side in self.demands.sides]
+        return sum(ceil_div(n, x.block[0]) for n, own in zip(lines, self.demands.factors, strict=True) for x in own)
 
     @property
     def _registers(self) -> int:
@@ -304,61 +296,3 @@ class HopperFootprint(Footprint):
     @property
     def _buffer_round_bytes(self) -> int:
         return 4 * self.schedule.consumers * self.buffer_bytes
-
-
-def _usual_shapes(demands: Demands) -> list[Shape]:
-    """The shapes to list when no tile is pinned. A narrow tile is bound by latency, so it may also be twice as deep."""
-    line = SWIZZLE_BYTES // demands.dtype.itemsize
-    widths = range(8, 257, 8) if demands.k_major[1] else (8, *range(16, 257, 16))
-    sizes = [(n, line) for n in widths] + [(n, 2 * line) for n in (8, 16, 32, 48, 64)]
-    # The epilogue's inputs need registers too, most of all for the addresses of those that are not contiguous.
-    scattered = any(x.is_full and x.column_stride is None for x in demands.reads)
-    most_sums = (
-        48
-        if scattered and demands.dtype.itemsize > 1
-        else 208
-        if not demands.reads
-        else 184
-        if demands.swapped
-        else 200
-    )
-    roles = [(64, 64, True), (64, 64, False), (128, 64, False), (128, 128, True), (192, 64, False), (256, 128, False)]
-    return [
-        ((m, n, k), (rows, n, k), turns)
-        for m, rows, turns in roles
-        for n, k in sizes
-        if (m <= 128 or k == line) and rows * n <= most_sums * WARPGROUP
-    ]
-
-
-def _decoding_shapes() -> list[Shape]:
-    """Decoding takes two consumers or more to keep up with memory. With few rows to share, they divide K."""
-    roles = [
-        (64, 64, 2),
-        (64, 64, 4),
-        (128, 64, 1),
-        (128, 64, 2),
-        (128, 128, 2),
-        (192, 64, 1),
-        (256, 64, 1),
-        (256, 128, 1),
-    ]
-    return [
-        ((m, n, k), (rows, n, k // groups), False)
-        for m, rows, groups in roles
-        for n in (8, 16, 24, *range(32, 257, 16))
-        for k in ((256, 512) if n <= 16 else (128, 256, 512) if n <= 32 else (128, 256) if n <= 96 else (64, 128))
-        if groups == 1 or n <= 128
-    ]
-
-
-def _pinned_shapes(pins: MatmulSchedule, element_bytes: int) -> list[Shape]:
-    """Every shape that has the pinned tiles, if any is pinned."""
-    if pins.cta_tile:
-        tiles = divisions(pins, _CONSUMER_GRIDS)
-    elif pins.warp_tile or pins.instruction_tile:
-        warps = [pins.warp_tile or (m, pins.instruction_tile[1], SWIZZLE_BYTES // element_bytes) for m in (64, 128)]
-        tiles = [((m * i, n * j, k), (m, n, k)) for m, n, k in dict.fromkeys(warps) for i, j in _CONSUMER_GRIDS]
-    else:
-        tiles = []
-    return [(cta, warp, turns) for cta, warp in tiles for turns in (False, True)]

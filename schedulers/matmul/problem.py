@@ -8,6 +8,7 @@ from itertools import pairwise
 from fuser.ir.errors import ScheduleError
 from fuser.ir.node import Strided
 from fuser.ir.quantization import Grouped
+from fuser.ir.sparsity import Sparse24
 from fuser.schedulers.choice import Refusal, ceil_div, round_up
 from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window, copy_segment
 
@@ -26,7 +27,7 @@ PROMOTION_DEPTH = 128
 class Problem:
     """A segment of shape (*batch, M, N) with one K axis, whose operands have aligned lines once `copies` have run.
 
-    An operand of 4-bit codes counts its K in bytes.
+    An operand that is sparse, or has 4-bit codes, counts its K in stored elements.
     """
 
     segment: Segment
@@ -58,12 +59,17 @@ def transposed(segment: Segment) -> Segment:
 
 def is_decoded(segment: Segment) -> bool:
     """Whether an operand's codes become 16-bit values on their way to the tensor cores."""
-    return bool(segment.codings) and any(window.element_bytes == 2 for window in segment.operands.values())
+    return {window.element_bytes for window in segment.operands.values()} == {1, 2}
 
 
-def code_bits(segment: Segment, name: str) -> int:
-    is_packed = name in segment.codings and isinstance(segment.codings[name].format, Grouped)
-    return 4 if is_packed else 8 * segment.operands[name].element_bytes
+def weight_of(segment: Segment) -> str | None:
+    """The first operand that can only be the tensor cores' A, because it is decoded or sparse."""
+    return next((name for name, x in segment.codings.items() if x.metadata or is_decoded(segment)), None)
+
+
+def metadata_tiles(segment: Segment) -> dict[str, Window]:
+    """The metadata of each A, as batches of matrices of tiles."""
+    return {x.metadata: as_lines(segment.factors[x.metadata], M, True) for x in segment.codings.values() if x.metadata}
 
 
 def factor_lines(segment: Segment, sides: Sequence[int]) -> list[dict[str, Window]]:
@@ -83,14 +89,19 @@ def refuse_operands(segment: Segment) -> Refusal | None:
     if len(segment.windows[0].strides) != len(segment.shape) + 1:
         return Refusal("the matmul does not sum over exactly one axis", is_decoding=True)
     faults = [window.block_fault() for own in factor_lines(segment, (0, 1, 1)) for window in own.values()]
-    for name in segment.codings:
-        codes, factors = segment.operands[name], [segment.factors[x] for x in segment.codings[name].factors]
+    for name, coding in segment.codings.items():
+        codes, factors = segment.operands[name], [segment.factors[x] for x in coding.factors]
+        is_halved, metadata = isinstance(coding.format, Grouped | Sparse24), segment.factors.get(coding.metadata or "")
         if (
             math.prod(codes.blocks[:K]) > 1
-            or codes.block(K) * code_bits(segment, name) != 8
-            or (is_decoded(segment) and codes.strides[K] != 1)
+            or codes.block(K) != 1 + is_halved
+            or (is_decoded(segment) and codes.strides[K] > 1)
         ):
             faults.insert(0, "the matmul does not sum over the axis that its codes are contiguous along")
+        elif metadata and (math.prod(metadata.blocks[:M]) > 1 or metadata.buffer.alignment < ALIGNMENT):
+            faults.insert(
+                0, f"the matmul's tiles are not those of its metadata, or that is not aligned to {ALIGNMENT} bytes"
+            )
         elif any(x.block(K) < (8 if is_decoded(segment) else PROMOTION_DEPTH) for x in factors):
             faults.insert(0, "its scales change too often along the summed axis")
     return Refusal(fault, is_decoding=True) if (fault := next(filter(None, faults), None)) else None
@@ -162,7 +173,9 @@ def analyse(segment: Segment) -> Problem:
             window.buffer, replace(window.layout, shape=(*window.layout.shape[: len(batch) + 2], *own_depths))
         )
         # wgmma only transposes 16-bit operands, and B operands that lie side by side must lie the same way.
-        required = k_major[1] if len(k_major) == 2 else True if window.element_bytes != 2 else None
+        required = (
+            k_major[1] if len(k_major) == 2 else True if window.element_bytes != 2 or name in segment.codings else None
+        )
         major = _find_major(window, len(batch), own_axis, required)
         if isinstance(major, Refusal):
             reason = f"{name} with aligned lines, since {major.reason}"

@@ -12,6 +12,7 @@ import torch
 from fuser.ir.blocks import MAX_GROUP, WHOLE
 from fuser.ir.dtypes import FP8S, dtype_name
 from fuser.ir.errors import ScheduleError
+from fuser.ir.sparsity import Sparse24, values_format
 from fuser.schedulers.access import Access, TileProgram, instructions_of
 from fuser.schedulers.choice import AUTO, Candidate, Refusal, next_power_of_two, round_up
 from fuser.schedulers.matmul.cost import BOUNDS, BRIEF, CostModel, Operand, Work, choose_band, cluster_counts
@@ -31,7 +32,9 @@ from fuser.schedulers.matmul.problem import (
     factor_lines,
     is_decoded,
     is_mappable,
+    metadata_tiles,
     transposed,
+    weight_of,
 )
 from fuser.schedulers.matmul.schedule import MatmulSchedule
 from fuser.schedulers.segment import ALIGNMENT, Segment, Window
@@ -62,6 +65,8 @@ class MatmulDesign:
     footprint: Footprint
     operands: tuple[Access, ...]
     """A, then each B, as matrices whose rows are their lines in memory."""
+    metadata: tuple[Access, ...]
+    """For each A, if they are sparse."""
     kind: ClassVar[str] = "matmul"
 
 
@@ -96,7 +101,9 @@ class ScheduledMatmul:
         self.factor_lines = {
             name: x for own in factor_lines(self.segment, footprint.demands.sides) for name, x in own.items()
         }
-        self.design = MatmulDesign(chosen.program, footprint, operands)
+        self.metadata_tiles = metadata_tiles(self.segment)
+        metadata = tuple(_operand_access(name, window, footprint) for name, window in self.metadata_tiles.items())
+        self.design = MatmulDesign(chosen.program, footprint, operands, metadata)
         *batch, m, n = self.segment.shape
         self.tile_counts = (*batch, *cluster_counts(footprint, m, n))
         """The clusters' tiles along each axis."""
@@ -217,8 +224,8 @@ def _one_of_each_side(segment: Segment) -> tuple[Window, Window]:
 def _ways(problem: Problem, pins: MatmulSchedule) -> list[bool]:
     """Whether to swap the operands: the answers that are possible, or worth trying."""
     segment = problem.segment
-    if is_decoded(segment):  # Only A can come from registers.
-        possible, rule = [next(iter(segment.operands)) not in segment.codings], "the decoded operand must be A"
+    if weight := weight_of(segment):
+        possible, rule = [weight != next(iter(segment.operands))], "a decoded or sparse operand must be A"
     else:
         possible, rule = [False, True][: 1 + segment.is_plain], "an epilogue's groups must lie along N"
     if pins.swap is not AUTO and pins.swap not in possible:
@@ -247,10 +254,12 @@ def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) 
     groups = [next_power_of_two(segment.shape[-1]) if size == WHOLE else size for _, size in program.folds]
     group = max([*groups, *(x.block[1] for x in (*program.reads, *program.writes))])
     lines = factor_lines(segment, [0] * (products if swap else 1) + [1] * products)
+    weight = segment.codings[name].format if (name := weight_of(segment)) else None
     demands = Demands(
         _one_of_each_side(segment)[1].buffer.dtype,
         *(k_major, products, swap, program.reads, program.writes, mappable, group),
-        decoded=next(iter(segment.codings.values())).format if is_decoded(segment) else None,
+        decoded=values_format(weight) if is_decoded(segment) else None,
+        sparse=weight if isinstance(weight, Sparse24) else None,
         factors=tuple(tuple(Access.of(name, x, is_write=False) for name, x in own.items()) for own in lines),
     )
     model = _cost_model(demands, target, pins)
@@ -269,7 +278,8 @@ def work_of(segment: Segment, demands: Demands, m: int) -> Work:
         depth = window.layout.shape[K]
         pitch = (window.strides[own] or depth) if demands.k_major[side] else window.strides[K]
         alignment = max(ALIGNMENT, math.gcd(CACHE_LINE, pitch * window.element_bytes))
-        operands.append(Operand(count * sizes[side] * depth * window.element_bytes, alignment))
+        line_bytes = depth * window.element_bytes + (depth // 4 if demands.sparse and not side else 0)
+        operands.append(Operand(count * sizes[side] * line_bytes, alignment))
     result = as_stored(segment.leading)
     result_alignment = math.gcd(CACHE_LINE, (result.strides[-2] or result.layout.shape[-1]) * result.element_bytes)
     instructions = sum(map(instructions_of, segment.body.graph()))

@@ -11,6 +11,7 @@ HINTS = {
     "cp.async.bulk.prefetch.tensor": ("1d", "2d", "3d", "4d", "5d", "L2", "global", "tile", "L2::cache_hint"),
     "griddepcontrol.wait": (),
     "griddepcontrol.launch_dependents": (),
+    "pmevent": (),
     "nanosleep": ("u32",),
 }
 """Instructions that change only timing, and their modifiers. Launches never overlap here."""
