@@ -44,4 +44,5 @@ def bind_compressor(design: CompressorDesign, layout: Strided, checks: bool, tar
         "inverse": Fixed(U64, ceil_div(2**63, across)),
         "wave": Fixed(U32, target.sms * design.blocks_per_sm),
     }
-    return Launch(Geometry((down * across, 1, 1), (threads, 1, 1), design.shared_bytes), arguments)
+    geometry = Geometry((down * across, 1, 1), (threads, 1, 1), design.shared_bytes)
+    return Launch(geometry, arguments, blocks_per_sm=design.blocks_per_sm)

@@ -6,6 +6,7 @@ chunk of 16 bytes from each of a few neighbouring lines. A block gathers its met
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,12 @@ from fuser.ir.sparsity import BAND_ROWS, Sparse24
 from fuser.schedulers.segment import ALIGNMENT
 
 CHUNK = ALIGNMENT
-THREADS = 256
+THREADS = 128
+REPEATS = 8
+"""When transposed, a thread needs this many lines to make a byte of metadata."""
 FEWEST_ACROSS, MOST_ACROSS = 16, 32
 """Threads along a line. The fewest span the largest `block_k`."""
+REGISTERS, REGISTERS_TO_PRUNE = 64, 80
 
 
 @dataclass(frozen=True)
@@ -30,18 +34,21 @@ class CompressorDesign:
     """Down the lines, and along them."""
     repeats: int
     """How many lines a thread takes."""
+    registers: int
+    """Left to itself, ptxas saves registers by putting off loads until earlier ones have been used."""
 
     @classmethod
     def choose(
         cls, format: Sparse24, transposed: bool, prunes: bool, access_bytes: int, length: int
     ) -> CompressorDesign:
         """For lines of `length` elements."""
-        if transposed:  # A thread takes the two groups that make a byte of metadata, and a block a whole `block_k`.
-            repeats = 8
-            down = format.tile_columns // repeats
-            return cls(format, transposed, prunes, access_bytes, (down, min(THREADS // down, MOST_ACROSS)), repeats)
         across = FEWEST_ACROSS if length * format.itemsize <= FEWEST_ACROSS * CHUNK else MOST_ACROSS
-        return cls(format, transposed, prunes, access_bytes, (THREADS // across, across), 4)
+        down = THREADS // across
+        if transposed:  # A block takes whole tiles of metadata, so it narrows as they deepen.
+            down = max(down, format.tile_columns // REPEATS)
+            across = min(across, 2 * THREADS // down)
+        registers = REGISTERS_TO_PRUNE if prunes else REGISTERS
+        return cls(format, transposed, prunes, access_bytes, (down, across), REPEATS, registers)
 
     def oriented(self, pair: tuple[Any, Any]) -> tuple[Any, Any]:
         """Turn lines and places along them into the matrix's rows and columns, or the other way round."""
@@ -79,8 +86,7 @@ class CompressorDesign:
 
     @property
     def blocks_per_sm(self) -> int:
-        """Roughly, as registers limit them."""
-        return max(1, 8192 // (self.repeats * self.threads[0] * self.threads[1]))
+        return 2**16 // (self.registers * math.prod(self.threads))
 
     def staged_at(self, row: Any, column: Any) -> Any:
         """Where in `staging` an element's nibble goes. These may be ints or a kernel's own values.

@@ -38,6 +38,13 @@ def vector_cases(file, device="cpu"):
     return cases.values()
 
 
+def sparse_vectors(name, transposed, device="cpu"):
+    """Each input and `block_k` of the compressor, with the values and metadata that it must give."""
+    for case in vector_cases(f"sparse24_{name}", device):
+        a, values = (case["a"].T.contiguous(), case["values_t"]) if transposed else (case["a"], case["values"])
+        yield from ((a, int(key[4:]), (values, case[key])) for key in case if key.startswith("e_bk"))
+
+
 def meta(*shape, dtype=torch.float16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
@@ -102,7 +109,7 @@ def assert_same_bits(results, expected):
     """Signed zeros count, but in a float of 16 bits or more any NaN is as good as another."""
 
     def bits(x):
-        if isinstance(x, fuser.QuantizedTensor):
+        if isinstance(x, fuser.QuantizedTensor | fuser.SparseTensor):
             return x.format, x.shape, x.dtype, bits(list(x.parts.values()))
         if not isinstance(x, torch.Tensor):
             return x and [bits(item) for item in x]

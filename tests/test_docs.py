@@ -11,7 +11,11 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("guide", "ir", "quantization", "scheduling", "testing"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("guide", "ir", "quantization", "scheduling", "sparsity", "testing")),
+    ],
 )
 def test_examples(page, tmp_path, monkeypatch):
     """A page's blocks run in order, those marked `gpu` only where there is one, and then any tests that they define."""

@@ -1,8 +1,8 @@
 """The 2:4 compressor.
 
 A thread sorts its words into planes, one for each position in a group, so that the same element of every plane belongs
-to the same group. Choosing is then bitwise logic between planes, on up to four groups at once. Only the distance between
-a group's elements tells the two orientations apart.
+to the same group. Choosing is then bitwise logic between planes, on up to four groups at once. The two orientations
+only differ in how far apart a group's elements are.
 """
 
 import math
@@ -126,8 +126,8 @@ def kernel_for(design: CompressorDesign, target: Target) -> Callable[..., None]:
 
     @primitive
     def post(nibbles: Tile, within: Pair, origin: Pair, extents: Pair) -> None:
-        """`within` counts from the block's corner. Padding reads as empty groups, but has nibble 0 even in fp32."""
-        if group == 2:
+        """`within` is the thread's origin in its block."""
+        if group == 2:  # Padding reads as empty groups, but its nibble is 0 even where theirs is not.
             rows, columns = (extent - minimum(start, extent) for start, extent in zip(origin, extents, strict=True))
             each = zip(scalars(nibbles), every(group), strict=True)
             nibbles = packed([where((rows > i) & (columns > k), nibble, 0).scalar for nibble, (i, k) in each])
@@ -155,7 +155,9 @@ def kernel_for(design: CompressorDesign, target: Target) -> Callable[..., None]:
         inverse: Tile,
         wave: Tile,
     ) -> None:
-        """`pitch` and `length` count units. `report`, if it is not null, gets a row at or just above any crowded one."""
+        """`pitch` and `length` count units. Unless `report` is null, a thread with a crowded group puts its first row
+        there, and the least prevails.
+        """
         i, j = divide(thread_index(), threads_across)
         down, across = divide_by_inverse(block_index(), blocks_across, inverse)
         strip, chunk = down * threads_down + i, across * threads_across + j
