@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fuser
+from fuser.encoded import Encoded
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -121,3 +122,34 @@ def assert_same_bits(results, expected):
         )
 
     np.testing.assert_equal(bits(results), bits(expected))
+
+
+def quantized(device, format, *shape, dtype=torch.bfloat16):
+    """Random values whose sizes differ from group to group, so that a misplaced scale shows."""
+    sizes = 2 ** torch.rand(*shape[:-1], -(-shape[-1] // 16)).mul(4).sub(2).repeat_interleave(16, -1)[..., : shape[-1]]
+    return in_torch(fuser.quantize, (torch.randn(shape) * sizes * torch.rand(*shape[:-1], 1)).to(dtype), format).to(
+        device
+    )
+
+
+def exact_values(x):
+    """In float64, and not rounded to the logical dtype."""
+    if not isinstance(x, Encoded):
+        return x.double()
+    if "scale" in x.parts:
+        x = dataclasses.replace(x.encoding, dtype=torch.float32).wrap(x.parts)
+    return in_torch(torch.clone, x).double().to(x.device)
+
+
+def check_close(function, *args, kernels=None, schedule=None, roundings=2):
+    """Each row and each column of the result is within a few roundings of the exact one."""
+    jitted = fuser.jit(function, schedule=schedule)
+    if kernels:
+        assert [kernel.scheduler for kernel in jitted.plan(*args).kernels] == kernels
+    result, expected = jitted(*args), function(*map(exact_values, args))
+    assert result.shape == expected.shape
+    limit = roundings * max(torch.finfo(result.dtype).eps, 2**-12)
+    for axis in (-1, -2):
+        size = expected.norm(dim=axis)
+        assert ((result - expected).norm(dim=axis) <= limit * (size + size.mean())).all()
+    return result

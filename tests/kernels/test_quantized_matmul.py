@@ -8,41 +8,11 @@ import torch.nn.functional as F
 
 import fuser
 from fuser import FP8, MXFP4, NVFP4, GemvSchedule, Int8, MatmulSchedule, UInt4
-from tests.helpers import check, guarded, in_torch, meta, randn, small_integers
+from tests.helpers import check, check_close, exact_values, guarded, in_torch, meta, quantized, randn, small_integers
 
 PACKED = [NVFP4(), MXFP4(), UInt4()]
 WEIGHT_FORMATS = [*PACKED, FP8((128, 128)), FP8((1, -1)), Int8()]
 MATMUL = MatmulSchedule()
-
-
-def quantized(device, format, *shape, dtype=torch.bfloat16):
-    """Random values whose sizes differ from group to group, so that a misplaced scale shows."""
-    sizes = 2 ** torch.rand(*shape[:-1], -(-shape[-1] // 16)).mul(4).sub(2).repeat_interleave(16, -1)[..., : shape[-1]]
-    return in_torch(fuser.quantize, (torch.randn(shape) * sizes * torch.rand(*shape[:-1], 1)).to(dtype), format).to(
-        device
-    )
-
-
-def exact_values(x):
-    """In float64, and not rounded to the logical dtype."""
-    if not isinstance(x, fuser.QuantizedTensor):
-        return x.double()
-    wide = fuser.QuantizedTensor(x.format, shape=x.shape, dtype=torch.float32, **x.parts)
-    return in_torch(fuser.QuantizedTensor.dequantize, wide).double().to(x.device)
-
-
-def check_close(function, *args, kernels=None, schedule=None, roundings=2):
-    """Each row and each column of the result is within a few roundings of the exact one."""
-    jitted = fuser.jit(function, schedule=schedule)
-    if kernels:
-        assert [kernel.scheduler for kernel in jitted.plan(*args).kernels] == kernels
-    result, expected = jitted(*args), function(*map(exact_values, args))
-    assert result.shape == expected.shape
-    limit = roundings * max(torch.finfo(result.dtype).eps, 2**-12)
-    for axis in (-1, -2):
-        size = expected.norm(dim=axis)
-        assert ((result - expected).norm(dim=axis) <= limit * (size + size.mean())).all()
-    return result
 
 
 @pytest.mark.parametrize("format", [*WEIGHT_FORMATS, FP8(), FP8((-1, -1), torch.float8_e5m2)], ids=repr)
@@ -64,13 +34,13 @@ def test_decoding_gives_the_dequantized_values(device, format, schedule):
 @pytest.mark.parametrize(
     "schedule",
     [
-        GemvSchedule(warps=1, loads=1, tokens=8),
-        GemvSchedule(warps=3, loads=2, tokens=16),
+        GemvSchedule(warps=1, loads=1, tokens=16),
+        GemvSchedule(warps=3, loads=2, tokens=8),
         MatmulSchedule((64, 16, 512), (64, 16, 256), split_k=2, half_sm=True),
         MatmulSchedule((64, 8, 256), (64, 8, 64), split_k=1),
         MatmulSchedule((128, 24, 256), (64, 24, 128), split_k=3),
         MatmulSchedule((128, 256, 64), (64, 256, 64), cluster=(2, 1)),
-        MatmulSchedule((256, 128, 128), (128, 128, 128), cluster=(1, 2)),
+        MatmulSchedule((256, 96, 128), (128, 96, 128), cluster=(1, 2)),
         MatmulSchedule((64, 32, 128), ping_pong=True),
     ],
     ids=repr,
