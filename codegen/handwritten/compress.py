@@ -111,7 +111,7 @@ def kernel_for(design: CompressorDesign, target: Target) -> Callable[..., None]:
     assert staged_chunks <= math.prod(design.threads)
 
     def every(columns: int) -> list[tuple[int, int]]:
-        """The row and column of each element of a thread's that starts this many columns, in the order of its words."""
+        """The rows and columns of a thread's elements, in its words' order, at multiples of this many columns."""
         places = map(design.oriented, Layout(tuple(range(repeats)), tuple(range(run))).positions)
         return [(row, column) for row, column in places if column % columns == 0]
 
@@ -168,10 +168,8 @@ def kernel_for(design: CompressorDesign, target: Target) -> Callable[..., None]:
             overlap_launches()
 
         chosen, nibbles, is_crowded = choose(load(unit, vector, source, loaded, start, (lines, length)))
-        destination = (values, i64(value_words), 1)
-        store(
-            chosen, kept_words, destination, kept, (strip * kept_lines, chunk * kept_words), (value_lines, value_words)
-        )
+        destination, place = (values, i64(value_words), 1), (strip * kept_lines, chunk * kept_words)
+        store(chosen, kept_words, destination, kept, place, (value_lines, value_words))
         origin = oriented(strip * repeats, chunk * run)
         post(nibbles, oriented(i * repeats, j * run), origin, oriented(lines, length))
         if is_crowded & (report != 0):
