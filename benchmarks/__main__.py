@@ -8,13 +8,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fusions, matmuls, overheads, quantizers, rows
+from benchmarks import compression, eight_bits, four_bits, fusions, matmuls, overheads, quantizers, rows, sparse_matmuls
 
 FAMILIES = {
     family.__name__: family
     for family in (
         *(matmuls.sweep, matmuls.square, matmuls.shapes, matmuls.odd, matmuls.ampere, matmuls.other, matmuls.replay),
         *(fusions.fusions, quantizers.quantize, rows.rows),
+        *(four_bits.decoding, four_bits.prefill, four_bits.cliffs, eight_bits.w8a8, eight_bits.fp8),
+        *(compression.compress, sparse_matmuls.sparse),
         *(overheads.host, overheads.startup, overheads.planning),
     )
 }

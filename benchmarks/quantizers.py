@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 import fuser
-from benchmarks.harness import Goal, Report, Row, compiled_peers, copies, in_parallel, replayed
+from benchmarks.harness import Goal, Report, Row, compiled_peers, copies, evaluated, in_memory, in_parallel, replayed
 from fuser.ir.quantization import QuantizedFormat
 
 SHAPE = 8192, 7168
@@ -140,16 +139,10 @@ def _contenders(case: Case) -> dict[str, Callable[..., Any]]:
     return {"fuser": fuser.jit(case.function), **peers}
 
 
-def in_memory(values: Any) -> list[Tensor]:
-    """The tensors in memory: a quantized one's are its parts."""
-    leaves = tree_leaves(values)
-    return [y for x in leaves for y in (x.parts.values() if isinstance(x, fuser.QuantizedTensor) else [x])]
-
-
 def _measure(case: Case) -> Row:
     args, jitted = case.arguments(), fuser.jit(case.function)
     results = in_memory(jitted(*args))
-    expected = fuser.ir.evaluate(jitted.plan(*args).fusion, in_memory(args))
+    expected = evaluated(case.function, *args)
     for result, reference in zip(results, expected, strict=True):
         if (wrong := (result.float() != reference.float()).float().mean().item()) > 0.01 * (len(args) > 1):
             raise AssertionError(f"{case.label}: {wrong:.2%} of a result differs from the IR's evaluation in torch")

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from benchmarks import calibrate
-from benchmarks.calibrate import matmul, tiles
+from benchmarks.calibrate import layers, matmul, tiles
 from benchmarks.calibrate.fitting import fit
 
-MODELS = {"matmul": matmul, "tiles": tiles}
+MODELS = {"matmul": matmul, "layers": layers, "tiles": tiles}
 
 
 def main() -> None:

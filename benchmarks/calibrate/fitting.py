@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,6 +38,8 @@ class Loss(NamedTuple):
     regret: float
     """For the time lost by the likely choice."""
     evaluations: int
+    free: Sequence[str] = ()
+    """The rates to fit, if not all."""
 
 
 def shortlist(kernel: fuser.Kernel, generator: random.Random, top: int, long_shots: Mapping[int, int]) -> list[Any]:
@@ -54,10 +56,14 @@ def fit(samples: Sequence[Sample], present: Any, loss: Loss) -> Any:
     """Least squares on logarithms. Errors within a problem count most, as does the time lost by its likely choice."""
     from scipy.optimize import least_squares
 
-    start = np.log(dataclasses.astuple(present))
+    names = loss.free or [field.name for field in dataclasses.fields(present)]
+    start = np.log([getattr(present, name) for name in names])
+
+    def with_values(values: Iterable[float]) -> Any:
+        return dataclasses.replace(present, **dict(zip(names, values, strict=True)))
 
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        rates, parts = type(present)(*np.exp(logarithms)), [loss.drift * (logarithms - start)]
+        rates, parts = with_values(np.exp(logarithms)), [loss.drift * (logarithms - start)]
         for sample in samples:
             estimates, slowness = sample.estimates(rates), sample.microseconds / sample.microseconds.min()
             errors, weights = np.log(estimates / sample.microseconds), slowness**-loss.focus
@@ -67,4 +73,4 @@ def fit(samples: Sequence[Sample], present: Any, loss: Loss) -> Any:
         return np.concatenate(parts)
 
     solution = least_squares(residuals, start, loss="soft_l1", f_scale=0.15, max_nfev=loss.evaluations)
-    return type(present)(*(float(f"{value:.3g}") for value in np.exp(solution.x)))
+    return with_values(float(f"{value:.3g}") for value in np.exp(solution.x))

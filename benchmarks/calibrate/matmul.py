@@ -1,7 +1,7 @@
 """The problems that calibrate the matmul cost model."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,25 +62,29 @@ def measure(count: int, seed: int) -> list[Record]:
     return records
 
 
-def sample_of(record: Record) -> Sample:
-    """The timed schedules are grouped by the model that prices them."""
-    kernel, times = kernel_of(tuple(record["case"])), []
+def estimator(
+    kernel: fuser.Kernel, trials: Sequence[tuple[fuser.MatmulSchedule, float]], m: int
+) -> tuple[Callable[[Rates], np.ndarray], list[float]]:
+    """What gives the estimates for some timed schedules, and their times in the same order."""
     models: list[tuple[CostModel, Work]] = []
+    times = []
     assert isinstance(kernel.step, ScheduledMatmul)
     for way in kernel.step.orientations:
-        options = []
-        for fields, time in record["times"]:
-            schedule = fuser.MatmulSchedule(**fields)
-            footprint = footprint_kind(schedule, kernel.target)(schedule, way.model.demands, kernel.target)
-            if footprint.schedule.swap == way.model.demands.swapped:
-                options.append((footprint, footprint.clusterings(footprint.schedule)))
-                times.append(time)
+        demands, options = way.model.demands, []
+        for schedule, time in (trial for trial in trials if trial[0].swap == demands.swapped):
+            footprint = footprint_kind(schedule, kernel.target)(schedule, demands, kernel.target)
+            options.append((footprint, footprint.clusterings(schedule)))
+            times.append(time)
         if options:
-            models.append((CostModel(options), work_of(way.segment, way.model.demands, record["case"][2])))
+            models.append((CostModel(options), work_of(way.segment, demands, m)))
+    return lambda rates: np.concatenate([model.estimate(work, rates)[0] for model, work in models]), times
 
-    def estimates(rates: Rates) -> np.ndarray:
-        return np.concatenate([model.estimate(work, rates)[0] for model, work in models])
 
+def sample_of(record: Record) -> Sample:
+    kernel = kernel_of(tuple(record["case"]))
+    trials = [(fuser.MatmulSchedule(**fields), time) for fields, time in record["times"]]
+    estimates, times = estimator(kernel, trials, record["case"][2])
     # Operands whose rows are whole cache lines are rare among random sizes, but usual in models.
-    weight = 2.5 if all(operand.alignment == 128 for operand in models[0][1].operands) else 1
-    return Sample(estimates, np.array(times), weight)
+    assert isinstance(kernel.step, ScheduledMatmul)
+    is_usual = all(operand.alignment == 128 for operand in kernel.step.orientations[0].work.operands)
+    return Sample(estimates, np.array(times), 2.5 if is_usual else 1)

@@ -162,25 +162,30 @@ class CostModel:
 
     def _products(self, rates: Rates) -> Array:
         """One stage's products. Each instruction's worth of rows reads itself and all of its consumer's columns."""
-        t, size = self._tiles, self.demands.dtype.itemsize
-        multiply = rates.multiply * t.m * t.n * t.k * size / self._target.flops_per_clock
+        t, demands = self._tiles, self.demands
+        depth, kept = t.k * demands.dtype.itemsize, 0.5 if demands.sparse else 1
+        multiply = rates.multiply * t.m * t.n * depth * kept / self._target.flops_per_clock
         height = 64 if self._uses_wgmma else t.warp_m
-        read = t.m * t.n / (height * t.warp_n) * (height + t.warp_n) * t.k * size
-        if self.demands.decoded:  # Consumers take turns at decoding, and each waits for its own products too.
-            decode = (rates.decode_4 if self.demands.bits[0] == 4 else rates.decode_8) * t.m * t.k
-            decode += rates.decode_step * t.consumers
-            return overlap(
-                [multiply * rates.decoded_multiply, decode * (1 + rates.decode_alone / t.consumers)],
-                rates.decode_sharpness,
+        read = t.m * t.n / (height * t.warp_n) * (height * kept + t.warp_n) * depth
+        if not self._uses_wgmma:
+            return multiply + rates.sync_shared_byte * read + rates.sync_step
+        shared, starved = rates.shared_byte * read, rates.starved * (t.stages == 2)
+        if demands.sparse:
+            multiply, shared = (
+                multiply * rates.sparse_multiply,
+                shared + rates.sparse_shared_byte * (t.a_bytes + t.b_bytes),
             )
-        if self.demands.is_promoted:  # Each consumer adds up its products while the others' are made.
-            own = (multiply + rates.promote * t.m * t.n + rates.promote_step * t.m / 64) / np.where(
-                t.ping_pong, 1, t.consumers
-            )
-            multiply = overlap([multiply, own], rates.promote_sharpness)
-        if self._uses_wgmma:
-            return overlap([multiply, rates.shared_byte * read], 4) * (1 + rates.shallow * (t.stages < 4))
-        return multiply + rates.sync_shared_byte * read + rates.sync_step
+        if demands.decoded:  # Consumers take turns at decoding, and each waits for its own products too.
+            decode = (rates.decode_4 if demands.bits[0] == 4 else rates.decode_8) * t.m * t.k * kept
+            decode = (decode + rates.decode_step * t.consumers) * (1 + rates.decode_alone / t.consumers)
+            costs = [multiply * rates.decoded_multiply, decode, rates.decode_latency * any(demands.factors)]
+            return overlap(costs, rates.decode_sharpness) + starved
+        if demands.is_promoted:  # Each consumer adds up its products while the others' are made.
+            adding = rates.promote * t.m * t.n + rates.promote_step * t.m / 64
+            adding += rates.promote_scale * t.scale_loads * t.m / t.warp_m
+            own = (multiply + adding) / np.where(t.ping_pong, 1, t.consumers)
+            multiply = overlap([multiply + rates.promote_share * adding, own], rates.promote_sharpness)
+        return overlap([multiply, shared], 4) * (1 + rates.shallow * (t.stages < 4)) + starved
 
     def _fetch(self, work: Work, rates: Rates, filled: Sequence[Array]) -> tuple[Array, Array]:
         """For one stage: the clocks that a block takes to fetch it, and the bytes that L2 serves for that.

@@ -10,9 +10,9 @@ class Rates:
     # Starting.
     launch: float = 11200
     cluster_launch: float = 450  # For each doubling of the cluster.
-    early_start: float = 1000  # What a block that keeps to half an SM saves by starting early,
-    early_fetch: float = 0.3  # and the share of its first bytes' time.
-    crowding: float = 1000  # What it loses in a cluster too large to be spread evenly.
+    early_start: float = 456  # What a block that keeps to half an SM saves by starting early,
+    early_fetch: float = 0.239  # and the share of its first bytes' time.
+    crowding: float = 995  # What it loses in a cluster too large to be spread evenly.
 
     # One stage's products.
     multiply: float = 1.04  # A multiple of the time at the peak rate.
@@ -21,15 +21,21 @@ class Rates:
     shallow: float = 0.0118  # What a ring of fewer than four stages adds.
     sync_shared_byte: float = 0.00695  # For each byte that ldmatrix reads.
     sync_step: float = 103
-    decode_4: float = 0.024  # For each code of 4 bits, and of 8.
+    decode_4: float = 0.0323  # For each code of 4 bits, and of 8.
     decode_8: float = 0.03
-    decode_step: float = 20
-    decode_alone: float = 0.5  # What a lone consumer adds to those. More of them hide each other's waits.
-    decoded_multiply: float = 1.03
-    decode_sharpness: float = 3
-    promote: float = 0.01  # For each FP8 sum that is added to its total, and for each wait before that.
-    promote_step: float = 120
-    promote_sharpness: float = 4
+    decode_step: float = 92.1
+    decode_alone: float = 1.36  # What a lone consumer adds to those. More of them hide each other's waits.
+    decode_latency: float = 429  # A step waits for the scales that the one before began to load.
+    decoded_multiply: float = 0.972
+    decode_sharpness: float = 4.27
+    promote: float = 0.00904  # For each FP8 sum that is added to its total, and for each wait before that.
+    promote_step: float = 144
+    promote_scale: float = 22.9  # For each scale that a thread loads.
+    promote_share: float = 0.271  # The share of all that which other consumers' products do not hide.
+    promote_sharpness: float = 4.36
+    sparse_multiply: float = 1.15
+    sparse_shared_byte: float = 0.002  # For each byte that lands in shared memory, which is what bounds these.
+    starved: float = 821  # What a ring of two stages adds.
 
     # One stage's operands.
     issue_byte: float = 0.0125  # For each byte that an SM fetches.
@@ -74,18 +80,18 @@ class Rates:
     scattered: float = 27.9  # Moving an element by itself.
 
     # A GEMV.
-    gemv_launch: float = 11000
-    gemv_memory: float = 1.1
-    gemv_decode_4: float = 0.019  # For each code of 4 bits, and of 8.
+    gemv_launch: float = 12500
+    gemv_memory: float = 1.15
+    gemv_decode_4: float = 0.0178  # For each code of 4 bits, and of 8.
     gemv_decode_8: float = 0.025
-    gemv_multiply: float = 0.0003  # For each weight and each token that the tensor cores have room for.
-    gemv_step: float = 15
-    gemv_alone: float = 2  # What a lone warp adds to those.
-    gemv_weights: float = 48  # For a warp's loads of 64 bytes of each of a tile's rows,
-    gemv_token: float = 2  # and for each load of each token's activations.
-    gemv_tile: float = 300
-    gemv_latency: float = 400  # For each step.
-    gemv_sharpness: float = 3
+    gemv_multiply: float = 0.000364  # For each weight and each token that the tensor cores have room for.
+    gemv_step: float = 13.7
+    gemv_alone: float = 9.71  # What a lone warp adds to those.
+    gemv_weights: float = 43.2  # For a warp's loads of 64 bytes of each of a tile's rows,
+    gemv_token: float = 2.46  # and for each load of each token's activations.
+    gemv_tile: float = 290
+    gemv_latency: float = 737  # For each step.
+    gemv_sharpness: float = 2.61
 
     # The exponents of the norms that combine overlapping costs. Infinity would take their maximum.
     sharpness: float = 10.9
