@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from benchmarks.harness import Goal, Report, Row, geometric_mean, in_parallel, least
-from benchmarks.layers import SIZES, Contender, Layer, linear, row_of, timed, values_of
+from benchmarks.layers import SIZES, Contender, Layer, linear, row_of, timed
 
 GROUP = 128
 _HUMMING_FORMATS = {
@@ -72,7 +72,7 @@ def _contenders(layer: Layer) -> dict[str, Contender]:
     peers: dict[str, Any] = {"Humming": humming}
     if layer in DECODING:
         peers |= {"cuBLAS": cublas} if layer.kind == "NVFP4" else {"GemLite": gemlite, "torch int4": torch_int4}
-    values = values_of(w).to(w.dtype)
+    values = w.dequantize()
     return {"fuser": (linear, (x, w))} | {name: peer(layer, x, values) for name, peer in peers.items()}
 
 

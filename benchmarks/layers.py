@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fuser
-from benchmarks.harness import Row, copies, evaluated, in_memory, replayed
+from benchmarks.harness import Row, copies, in_memory, replayed
 from fuser import FP8, MXFP4, NVFP4, Int8, UInt4
 from fuser.ir.quantization import QuantizedFormat
 
@@ -62,24 +62,13 @@ class Layer(NamedTuple):
 
 def _random(format: QuantizedFormat | None, dtype: torch.dtype, shape: tuple[int, int], device: str) -> Any:
     x = (torch.empty if device == "meta" else torch.randn)(shape, dtype=dtype, device=device)
-    if format is None:
-        return x
-    encoded = fuser.quantize(x.to("meta"), format)
-    parts = encoded.parts.values() if x.is_meta else evaluated(fuser.quantize, x, format)
-    return encoded.encoding.wrap(dict(zip(encoded.parts, parts, strict=True)))
+    return fuser.quantize(x, format) if format else x
 
 
 @functools.lru_cache(1)
 def _weight(kind: Kind, n: int, k: int, device: str) -> Any:
     w = _random(kind.weights, kind.dtype, (n, k), device)
     return fuser.sparsify(w, prune=True) if kind.is_sparse else w
-
-
-def values_of(x: Tensor) -> Tensor:
-    """An operand's values in fp32, found without fuser's kernels."""
-    return (
-        evaluated(lambda x: x.float(), x)[0] if isinstance(x, fuser.QuantizedTensor | fuser.SparseTensor) else x.float()
-    )
 
 
 def timed(
@@ -89,7 +78,7 @@ def timed(
 
     Those that are `loose` quantize the weight for themselves, so they only agree roughly.
     """
-    expected = values_of(x) @ values_of(w).T
+    expected = x.float() @ w.float().T
     for name, (function, args) in contenders.items():
         error = ((function(*args) - expected).norm() / expected.norm()).item()
         if not error < (0.25 if name in loose else 8e-3):

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import fuser
 from benchmarks.harness import Goal, Report, Row, least
-from benchmarks.layers import Contender, Layer, linear, row_of, timed, values_of
+from benchmarks.layers import Contender, Layer, linear, row_of, timed
 
 
 def _cusparselt(x: Tensor, dense: Tensor, transposed: bool) -> Contender:
@@ -36,9 +36,9 @@ def _row(layer: Layer) -> Row:
     if layer.kind == "sparse FP8":
         peers["torchao"] = _torchao(x, w)
     elif layer.kind == "sparse fp16":
-        peers = {f"cuSPARSELt{' T' * way}": _cusparselt(x, values_of(w).half(), way) for way in (False, True)}
+        peers = {f"cuSPARSELt{' T' * way}": _cusparselt(x, w.to_dense(), way) for way in (False, True)}
     elif layer.kind == "sparse bf16":
-        peers["dense cuBLAS"] = F.linear, (x, values_of(w).bfloat16())
+        peers["dense cuBLAS"] = F.linear, (x, w.to_dense())
     return row_of(layer, w, timed(x, w, {"fuser": (linear, (x, w))} | peers))
 
 

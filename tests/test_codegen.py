@@ -60,7 +60,7 @@ def test_a_staged_value_has_no_truth():
 
 
 def test_a_pending_accumulator_has_no_arithmetic():
-    mma = Wgmma(F16, 64, 8, OperandTile(64, 64, True), OperandTile(8, 64, True))
+    mma = Wgmma(F16, (0,), 8, 64, OperandTile(64, 64, True), OperandTile(8, 64, True))
 
     def kernel(out):
         wgmma_start(mma, shared_base(), shared_base()) + 1

@@ -274,20 +274,16 @@ class PromotingStep(_ScaledStep):
                     v.give_turn(4 - self._group, 256)
                 if number == 0:
                     scales = self._scales(k_tile)
-                is_last, following = number == len(parts) - 1, parts[(number + 1) % len(parts)][:2]
-                upcoming = [k.let("upcoming", word) for word in words]
-                if is_last:
+                if is_last := number == len(parts) - 1:
                     ring.advance()
-                with k.when(k_tile + 1 < self._p["k_tiles"]) if is_last else nullcontext():
-                    if is_last:
+                    with k.when(has_next := k_tile + 1 < self._p["k_tiles"]):
                         ring.wait()
-                    for word, load in zip(upcoming, self._metadata(ring.slot, *following), strict=True):
-                        k.assign(word, load)
                 product = k.let("product", v.wgmma_wait(pending))
-                for word, value in zip(words, upcoming, strict=True):
-                    k.assign(word, value)
                 if is_last:
                     ring.release(stage)
+                for word, load in zip(words, self._metadata(ring.slot, *parts[(number + 1) % len(parts)][:2]), strict=True):
+                    with k.when(has_next) if is_last else nullcontext():
+                        k.assign(word, load)
                 k.assign(total, v.promote(total, product, (i * rows + top, j * columns), scales[i + j], top))
         if V == "2":
             with k.when(self._group == 0):

@@ -134,7 +134,9 @@ def promote(total: Tile, product: Tile, corner: tuple[int, int], scale: Tile, to
     )
     for (row, column), value, index in zip(product.layout.positions, product.registers, scales, strict=True):
         at = corner[0] + row, corner[1] + column
-        totals[at] = llvm().fadd(totals[at], llvm().fmul(value, scale.registers[index]))
+        # As plain arithmetic, NVVM would put this off until the next product is live too.
+        operands = value, scale.registers[index], totals[at]
+        (totals[at],) = ptx("fma.rn.f32 {out}, {0}, {1}, {2};", *operands, returns=[value.type])
     return Tile(F32, total.layout, list(totals.values()))
 
 

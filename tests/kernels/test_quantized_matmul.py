@@ -40,7 +40,7 @@ def test_decoding_gives_the_dequantized_values(device, format, schedule):
         MatmulSchedule((64, 8, 256), (64, 8, 64), split_k=1),
         MatmulSchedule((128, 24, 256), (64, 24, 128), split_k=3),
         MatmulSchedule((128, 256, 64), (64, 256, 64), cluster=(2, 1)),
-        MatmulSchedule((256, 96, 128), (128, 96, 128), cluster=(1, 2)),
+        MatmulSchedule((256, 64, 128), (128, 64, 128), cluster=(1, 2)),
         MatmulSchedule((64, 32, 128), ping_pong=True),
     ],
     ids=repr,

@@ -1,9 +1,9 @@
 """A kernel that fuser generated for sm_90a."""
 
 from fuser.codegen.vocabulary import (
-    F16, Mma, OperandTile, Part, await_copies, block_index, block_sync, commit_copies, copy_part_async, f16, f32,
-    fragment, gelu, lane_index, load, mma_sync, mma_zeros, next_stage, overlap_launches, primitive, read_fragments,
-    share_row, shared_base, store, strips, take, thread_index, trade_in_quads, u32, walk_bands,
+    F16, F32, Mma, OperandTile, Part, await_copies, block_index, block_sync, commit_copies, copy_part_async, f16, f32,
+    fragment, gelu, lane_index, load, mma_sync, next_stage, overlap_launches, primitive, read_fragments, share_row,
+    shared_base, store, strips, take, thread_index, trade_in_quads, u32, walk_bands, zeros,
 )
 
 A_TILE = OperandTile(extent=128, depth=32, k_major=True, element_bytes=2)
@@ -14,6 +14,7 @@ MMA = Mma(F16, 64, 64, (A, B))
 STAGES = 3
 STAGE_BYTES = 16384
 ROW = strips((1, 32), 2, (1, 1))
+SUMS = fragment(64, 64, 16)
 SLICE_64 = fragment(16, 64)
 WIDE_64 = fragment(16, 64, run=8)
 
@@ -31,7 +32,7 @@ def mlp_matmul(
     block_top, block_left = down * 128, across * 128
     x = (x_start, x_row_stride, 1)
     w = (w_start, w_row_stride, 1)
-    warp_top, warp_left = thread_index() // 32 % 2 * 64, thread_index() // 32 // 2 * 64
+    warp_top, warp_left = thread_index() // 32 % 2 * 64, thread_index() // 32 // 2 % 2 * 64
     overlap_launches()
     smem = shared_base()
     stage, phase = u32(0), u32(0)
@@ -48,7 +49,7 @@ def mlp_matmul(
     bias = (bias_start, 0, 1)
     out = (out_start, out_row_stride, 1)
     bias_tile = load(F16, 2, bias, ROW, (top, left + lane * 2), (rows, columns))
-    acc = mma_zeros(MMA)
+    acc = zeros(F32, SUMS)
     await_copies(1)
     block_sync()
     fragments = read_fragments(MMA, smem + stage * STAGE_BYTES, (warp_top, warp_left), 0)

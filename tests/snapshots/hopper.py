@@ -12,7 +12,7 @@ STAGES = 6
 STAGE_BYTES = 32768
 A_TILE = OperandTile(extent=128, depth=64, k_major=True, element_bytes=2)
 B_TILE = OperandTile(extent=128, depth=64, k_major=True, element_bytes=2)
-MMA = Wgmma(F16, 128, 128, A_TILE, B_TILE)
+MMA = Wgmma(F16, (0, 64), 128, 64, A_TILE, B_TILE)
 ROW = strips((1, 32), 2, (1, 2))
 SLICE_64 = fragment(16, 64)
 
@@ -70,11 +70,10 @@ def mlp_matmul(
                         landed = full + 8 * stage
                         barrier_expect(landed, expected)
                         slot = smem + stage * STAGE_BYTES
-                        depth = k_tile * 64
                         if x_needed:
-                            tma_load(slot, x_box, (depth, top), landed, a_policy)
+                            tma_load(slot, x_box, (k_tile * 64, top), landed, a_policy)
                         if w_needed:
-                            tma_load(slot + 16384 + place_m * 64 * 128, w_box, (depth, left + place_m * 64), landed, b_policy, u32(3))
+                            tma_load(slot + 16384 + place_m * 64 * 128, w_box, (k_tile * 64, left + place_m * 64), landed, b_policy, u32(3))
                         stage, phase = next_stage(stage, phase, STAGES)
                         k_tile += 1
                     tile += clusters
@@ -96,7 +95,7 @@ def mlp_matmul(
             acc = wgmma_start(MMA, smem + stage * STAGE_BYTES, smem + stage * STAGE_BYTES + 16384)
             held = stage
             stage, phase = next_stage(stage, phase, STAGES)
-            # Under the first products: find the tile, and fetch what its epilogue reads.
+            # Under the first products: fetch what the epilogue reads.
             down, across = walk_bands(tile, tiles_down, tiles_across, band)
             top = (down * 2 + place_m) * 128 + warp % 4 * 16
             left = across * 128
