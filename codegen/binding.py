@@ -78,12 +78,11 @@ def _bind_gemv(scheduled: ScheduledGemv) -> Launch:
     arguments = _addressed(scheduled.windows | segment.reads | segment.writes, [*operands, *design.program.accesses])
     arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts)
     counts = {"depth": scheduled.problem.depth, "tiles": scheduled.tiles, "steps": scheduled.steps}
-    counts |= {"warm_steps": scheduled.warm_steps} if design.schedule.half_sm else {}
     arguments |= {name: Fixed(U32, count) for name, count in counts.items()}
     geometry = Geometry(
         (math.prod(scheduled.tile_counts), 1, 1), (WARP * design.schedule.warps, 1, 1), design.shared_bytes
     )
-    return Launch(geometry, arguments, blocks_per_sm=1 + design.schedule.half_sm)
+    return Launch(geometry, arguments, blocks_per_sm=1)
 
 
 def _bind_tiles(scheduled: ScheduledTiles) -> Launch:

@@ -82,7 +82,7 @@ def compile_kernel(kernel: Callable[..., None], entry: Entry, target: Target) ->
     bounds = (entry.threads, entry.blocks_per_sm) if entry.blocks_per_sm else (entry.threads,)
     ptx = compile_to_ptx(kernel, list(entry.parameters.values()), target, bounds)
     binary = assemble(ptx := _finish_entry(ptx, f"fuser_{kernel.__name__}", entry), target.arch)
-    if binary.spilled_bytes and entry.blocks_per_sm and "mma" not in ptx:  # Fewer resident blocks cost less.
+    if binary.spilled_bytes and entry.blocks_per_sm and "setmaxnreg" not in ptx:  # Fewer resident blocks cost less.
         return assemble(re.sub(r"\.minnctapersm \d+", "", ptx), target.arch)
     return binary
 

@@ -15,12 +15,9 @@ from fuser.ir.sparsity import BAND_ROWS, Sparse24
 from fuser.schedulers.segment import ALIGNMENT
 
 CHUNK = ALIGNMENT
-THREADS = 128
-REPEATS = 8
-"""When transposed, a thread needs this many lines to make a byte of metadata."""
+THREADS = 256
 FEWEST_ACROSS, MOST_ACROSS = 16, 32
 """Threads along a line. The fewest span the largest `block_k`."""
-REGISTERS, REGISTERS_TO_PRUNE = 64, 80
 
 
 @dataclass(frozen=True)
@@ -43,12 +40,12 @@ class CompressorDesign:
     ) -> CompressorDesign:
         """For lines of `length` elements."""
         across = FEWEST_ACROSS if length * format.itemsize <= FEWEST_ACROSS * CHUNK else MOST_ACROSS
-        down = THREADS // across
-        if transposed:  # A block takes whole tiles of metadata, so it narrows as they deepen.
-            down = max(down, format.tile_columns // REPEATS)
-            across = min(across, 2 * THREADS // down)
-        registers = REGISTERS_TO_PRUNE if prunes else REGISTERS
-        return cls(format, transposed, prunes, access_bytes, (down, across), REPEATS, registers)
+        down, repeats, registers = THREADS // across, 2, 32
+        if transposed:  # A thread needs 8 lines to make a byte of metadata, and a block takes whole tiles of that.
+            repeats, registers = 8, 64
+            down = max(down // 2, format.tile_columns // repeats)
+            across = min(across, THREADS // down)
+        return cls(format, transposed, prunes, access_bytes, (down, across), repeats, registers + 16 * prunes)
 
     def oriented(self, pair: tuple[Any, Any]) -> tuple[Any, Any]:
         """Turn lines and places along them into the matrix's rows and columns, or the other way round."""

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -11,7 +10,6 @@ from fuser.ir.errors import ScheduleError
 from fuser.ir.quantization import Grouped, QuantizedFormat
 from fuser.schedulers.access import Access, TileProgram
 from fuser.schedulers.choice import AUTO, Candidate, Refusal, Schedule, ceil_div, fill, overlap, round_up
-from fuser.schedulers.matmul.cost import WARM_BYTES
 from fuser.schedulers.matmul.footprint import REGISTER_FILE
 from fuser.schedulers.matmul.problem import MAX_EXTENT, K, M, N, Problem, arranged, as_lines, factor_lines, transposed
 from fuser.schedulers.matmul.rates import RATES, Rates
@@ -37,8 +35,6 @@ class GemvSchedule(Schedule):
     """How many times in each step a thread loads 16 bytes of each of its rows."""
     tokens: int = AUTO
     """How many of the activations' rows a block takes: 8 or 16."""
-    half_sm: bool = AUTO
-    """Whether a block keeps to half of an SM, so that the next kernel can start and have L2 fetch its weights."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +74,8 @@ class GemvDesign:
     def registers(self) -> int:
         """An estimate: two steps' weights, scales and activations, and the sums."""
         s, groups = self.schedule, sum(ceil_div(self.run, x.block[1]) for x in self.factors[0])
-        step = len(self.weights) * s.loads * (32 + 3 * groups) + s.loads * s.tokens // 8 * self.run
-        return len(self.weights) * s.tokens + (16 + step // 2 if s.half_sm else 48 + step + 20 * s.loads * (not self.format))
+        weights = len(self.weights) * (s.loads * (32 + 3 * groups) + s.tokens)
+        return 48 + weights + s.loads * 20 * (not self.format) + s.loads * s.tokens // 8 * self.run
 
 
 class ScheduledGemv:
@@ -117,14 +113,6 @@ class ScheduledGemv:
             raise ScheduleError(f"{problem.batch} GEMVs make {blocks} blocks; the limit is {MAX_EXTENT}")
 
     @property
-    def warm_steps(self) -> int:
-        """How many steps ahead of its loads a block that keeps to half an SM has L2 fetch its weights."""
-        s = self.design.schedule
-        return ceil_div(
-            int(os.environ.get("W", WARM_BYTES)), s.warps * s.loads * len(self.design.weights) * ROWS * 4 * ALIGNMENT
-        )
-
-    @property
     def notes(self) -> tuple[str, ...]:
         (n, m, k), design = self.problem.mnk, self.design
         kind = dtype_name(design.activations.dtype) + f" from {design.format}," * bool(design.format)
@@ -139,8 +127,7 @@ class ScheduledGemv:
         """The weight's tiles, the steps in each, and the blocks along each axis. There is one block for each SM."""
         (*batch, rows, tokens), s = self.segment.shape, design.schedule
         tiles, across = round_up(rows, 4 * ROWS) // ROWS, ceil_div(tokens, s.tokens)
-        down = max(1, self._target.sms // (math.prod(batch) * across))
-        down = down if s.half_sm else min(down, tiles)  # Idle blocks keep the next kernel's from sharing an SM.
+        down = min(tiles, max(1, self._target.sms // (math.prod(batch) * across)))
         return tiles, ceil_div(self.problem.depth, s.warps * design.warp_depth), (*batch, down, across)
 
     def estimate(self, design: GemvDesign, rates: Rates = RATES) -> Candidate[GemvSchedule]:
@@ -202,17 +189,15 @@ def _analyse(segment: Segment) -> Problem | Refusal:
 
 def _schedules(pins: GemvSchedule, tokens: int) -> list[GemvSchedule]:
     options, own = itertools.product((4, 8, 12, 16), (1, 2)), 8 if tokens <= 8 else 16
-    return list(
-        dict.fromkeys(fill(pins, warps=warps, loads=loads, tokens=own, half_sm=False) for warps, loads in options)
-    )
+    return list(dict.fromkeys(fill(pins, warps=warps, loads=loads, tokens=own) for warps, loads in options))
 
 
 def _fault(design: GemvDesign, target: Target) -> str | None:
     s = design.schedule
     if s.tokens not in (8, 16) or s.warps > 32 or s.loads.bit_count() > 1:
         return "a block takes 8 or 16 tokens, with at most 32 warps and a power of two of loads"
-    if design.registers > (limit := min(255, REGISTER_FILE // (1 + s.half_sm) // (WARP * round_up(s.warps, 4)))):
+    if design.registers > (limit := min(255, REGISTER_FILE // (WARP * round_up(s.warps, 4)))):
         return f"a thread needs about {design.registers} registers, but can have {limit}"
-    if design.shared_bytes > (limit := target.shared_bytes // (1 + s.half_sm)):
+    if design.shared_bytes > (limit := target.shared_bytes):
         return f"the warps' sums need {design.shared_bytes} bytes of shared memory, but a block can have {limit}"
     return None

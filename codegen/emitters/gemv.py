@@ -1,6 +1,5 @@
 """The GEMV kernel: one block for each SM streams tiles of weights through registers into `mma.sync`."""
 
-import os
 from typing import Any
 
 from fuser.codegen import vocabulary as v
@@ -18,11 +17,7 @@ _OWN_ROWS = range(0, 4 * ROWS, ROWS)
 
 def emit_gemv(k: Builder, p: Parameters, design: GemvDesign, overlap: bool) -> None:
     block = _Block(k, p, design)
-    if design.schedule.half_sm:
-        v.admit_next_kernel()
-        block.start_warming()
-        v.await_previous_kernel()
-    elif overlap:
+    if overlap:
         v.overlap_launches()
     block.run()
 
@@ -48,25 +43,6 @@ class _Block:
                 ("SUMS", _OWN_ROWS, 2, schedule.tokens // 8),
             )
         }
-
-    def start_warming(self) -> None:
-        k = self._k
-        k.comment("L2 fetches the weights some steps ahead, and the first of them while the previous kernel runs.")
-        self._ahead = k.unpack(["tile_ahead", "step_ahead"], (self.first_tile, self._p["steps"] - 1))
-        with k.loop("warmed", v.u32(0), self._p["warm_steps"]):
-            self._warm()
-
-    def _warm(self) -> None:
-        """Each lane takes one row of the warp's part of a step."""
-        k, p, (tile, step), depth = self._k, self._p, self._ahead, self._design.warp_depth
-        V = os.environ.get("V", "1")
-        layout = k.constant("ROW", call(k.imported("runs"), [0], depth))
-        row = tile // 4 * (4 * ROWS) + tile % 4 * 8 + self._lane // 8 * ROWS + self._lane % 8
-        origin = k.let("origin", (row, (step * self._design.schedule.warps + self._warp) * depth))
-        for access in self._streamed:
-            self._weights.prefetch(access, Region(layout, origin, depth), every=32 if V == "2" else 64)
-        k.assign(step, v.where(step + 1 == p["steps"], 0, step + 1))
-        k.assign(tile, v.where(step + 1 == p["steps"], tile + p["tiles_down"], tile))
 
     def run(self) -> None:
         k, p, design = self._k, self._p, self._design
@@ -100,20 +76,12 @@ class _Block:
         tiles = {
             x: tensors.finish_load(x, self._region(x, *anywhere), words[x]) for x, tensors in self._sources.items()
         }
-
-        def load_next() -> None:
-            for access, load in loads.items():
-                self._k.assign(words[access], load)
-
-        if not design.schedule.half_sm:
-            load_next()
+        for access, load in loads.items():
+            self._k.assign(words[access], load)
         for acc, weight, factors in zip(sums, design.weights, design.factors, strict=True):
             groups = v.prepare(self._decoder, [tiles[x] for x in factors])
             self._k.assign(acc, v.mma_decoded(self._decoder, acc, tiles[weight], groups, tiles[design.activations]))
-        if design.schedule.half_sm:
-            v.keep_order()
-            load_next()
-            self._warm()
+        v.keep_order()  # Or ptxas moves the new words into place early, and so waits for their loads.
 
     def _finish(self, sums: list[Value], inputs: dict[str, Value], region: Region, parity: Value) -> None:
         k, design, warps = self._k, self._design, self._design.schedule.warps

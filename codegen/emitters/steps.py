@@ -16,11 +16,14 @@ from fuser.codegen.emitters.ring import BarrierRing
 from fuser.codegen.emitters.tensors import Parameters, Region, Tensors
 from fuser.codegen.emitters.tiles import consumer_corner, operand_tiles
 from fuser.codegen.formats import F32, FORMATS, OPERAND_FORMATS
+from fuser.ir.assembly import Tiling
 from fuser.ir.quantization import QuantizedFormat, Scaled
+from fuser.schedulers.access import Access
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 
 _NARROW = 64
+_SECTOR = 32
 
 
 class Place(NamedTuple):
@@ -57,7 +60,6 @@ class Step:
     def __init__(self, k: Builder, p: Parameters, design: MatmulDesign, group: Value) -> None:
         assert isinstance(design.footprint, HopperFootprint)
         self._k, self._p, self._design, self._footprint = k, p, design, design.footprint
-        self._group = group
         footprint, s = design.footprint, design.footprint.schedule
         (rows, _), (_, columns, depth) = footprint.consumer_tile, s.warp_tile
         tiles, corner = operand_tiles(k, design), consumer_corner(design, group)
@@ -150,6 +152,15 @@ class SparseStep(Step):
         return v.wgmma_start(self._mma, *operands) if acc is None else v.wgmma(self._mma, acc, *operands)
 
 
+_Source = tuple[int, Tensors, Sequence[Access]]
+"""An operand's side, and its factors."""
+
+
+def _own_lines(side: int, extent: int) -> list[int]:
+    """The rows or columns that a thread has sums for, counted from its first."""
+    return [first + i for first in range(0, extent, (64, 8)[side]) for i in ((0, 8), (0, 1))[side]]
+
+
 class _ScaledStep(Step):
     """Consumers load the scales themselves, a stage ahead. Their layouts are too many and too narrow for TMA."""
 
@@ -159,30 +170,40 @@ class _ScaledStep(Step):
             (side, Tensors(k, self._p, own, self._place.batch, (("rows", "columns")[side], "depth")), own)
             for side, own in zip(demands.sides, demands.factors, strict=True)
         ]
-        if any(demands.factors[: demands.counts[0]]) and demands.swapped:
-            k.comment("Have L2 fetch all of the tile's scales, since one stage is not time enough to wait for memory.")
-            with k.loop("k_tile", v.u32(0), self._p["k_tiles"]) as k_tile:
-                for side, tensors, own in self._sources[: demands.counts[0]]:
-                    for access in own:
-                        tensors.prefetch(access, self._region(side, k_tile))
+        weights = self._sources[: demands.counts[0]] if demands.swapped else []
+        self._fetch_ahead(weights, to_l1=False)
         super()._start(place)
-        if demands.factors[-1] and demands.swapped and not os.environ.get("V") == "9":
-            self._fetch_token_scales()
+        if demands.is_promoted:
+            self._fetch_ahead(self._sources, to_l1=True)
         self._words = {
             x: k.let(f"{x.name}_words", tensors.start_load(x, self._region(side, 0)))
             for side, tensors, own in self._sources
             for x in own
         }
 
-    def _fetch_token_scales(self) -> None:
-        k, (_, tensors, own), depth = self._k, self._sources[-1], self._footprint.schedule.cta_tile[2]
-        k.comment("A narrow stage takes less time than a load from L2. Each lane has L1 fetch one stage's scales.")
-        lines = list(range(0, self._footprint.consumer_tile[1], 32))
-        layout = k.constant("LINES", call(k.imported("runs"), lines, 1))
-        with k.loop("k_tile", v.lane_index(), self._p["k_tiles"], 32) as k_tile:
-            region = Region(layout, (self._place.left, (self._place.first_k_tile + k_tile) * depth), 1)
-            for access in own:
-                tensors.prefetch(access, region, to_l1=True)
+    def _fetch_ahead(self, sources: Sequence[_Source], to_l1: bool) -> None:
+        """Ask for all of a tile's scales, a sector at a time, since one stage is not time enough to wait for them."""
+        k, lane, stage = self._k, v.lane_index(), self._footprint.schedule.cta_tile[2]
+        for side, tensors, access in ((side, tensors, x) for side, tensors, own in sources for x in own):
+            extent, first = self._footprint.consumer_tile[side], (self._place.top, self._place.left)[side]
+            step = access.block[1] * (
+                Tiling.tile[1]
+                if access.is_tiled
+                else _SECTOR // access.dtype.itemsize
+                if access.column_stride == 1
+                else 1
+            )
+            lanes = 32 if access.row_stride == 1 or access.block[0] > 1 else 4  # All, if 8 lines share a sector.
+            lines = range(0, extent, 8) if side else _own_lines(side, extent)
+            layout = k.constant("LINES", call(k.imported("runs"), list(lines), 1))
+            start = v.u32(self._place.first_k_tile * stage) // step * step
+            with k.loop(
+                "fetched",
+                start + lane % lanes * step,
+                (self._place.first_k_tile + self._p["k_tiles"]) * stage,
+                lanes * step,
+            ) as depth:
+                tensors.prefetch(access, Region(layout, (first + lane // lanes, depth), 1), to_l1)
 
     def _factors(self, k_tile: Any) -> list[list[Value]]:
         """Each operand's factors for this stage. Those for the next start to load."""
@@ -191,13 +212,14 @@ class _ScaledStep(Step):
             tiles.append([tensors.finish_load(x, self._region(side, k_tile), self._words[x]) for x in own])
             for access in own:
                 self._k.assign(self._words[access], tensors.start_load(access, self._region(side, k_tile + 1)))
+        if any(tiles) and os.environ.get("V") != "1":
+            v.keep_order()  # Or ptxas puts the loads off, to save registers.
         return tiles
 
     def _region(self, side: int, k_tile: Any) -> Region:
         """Of an operand's own lines by K: the lines that the thread has sums for, and its share of a stage."""
         k, s, extent, lane = self._k, self._footprint.schedule, self._footprint.consumer_tile[side], v.lane_index()
-        lines = [first + i for first in range(0, extent, (64, 8)[side]) for i in ((0, 8), (0, 1))[side]]
-        run = self._share or s.warp_tile[2]
+        lines, run = _own_lines(side, extent), self._share or s.warp_tile[2]
         layout = k.constant("AB"[side] + "_FACTORS", call(k.imported("runs"), lines, run))
         line = self._place.left + lane % 4 * 2 if side else self._place.top + lane // 4
         depth = v.u32((self._place.first_k_tile + k_tile) * s.cta_tile[2]) + self._k_group * s.warp_tile[2]
@@ -235,7 +257,11 @@ class DecodingStep(_ScaledStep):
     def _multiply(self, slot: Value, k_tile: Any, acc: Value | None) -> Value:
         addresses = [slot + offset for offset in self._offsets]
         groups = self._k.let("groups", [v.prepare(self._decoder, own) for own in self._factors(k_tile)[:-1]])
-        return v.wgmma_decoded(self._mma, self._decoding, addresses, groups, *([] if acc is None else [acc]))
+        total = self._k.let(
+            "sums", v.wgmma_decoded(self._mma, self._decoding, addresses, groups, *([] if acc is None else [acc]))
+        )
+        v.keep_order()  # Or ptxas moves the next stage's scales into place early, and so waits for their loads.
+        return total
 
 
 class PromotingStep(_ScaledStep):
@@ -257,22 +283,15 @@ class PromotingStep(_ScaledStep):
         total = k.let("total", v.zeros(F32, k.constant("SUMS", call(k.imported("fragment"), *s.warp_tile[:2]))))
         ring.wait()
         words = [k.let("words", load) for load in self._metadata(ring.slot, 0, 0)]
-        V = os.environ.get("V", "1")
-        if V == "2":
-            with k.when(self._group == 1):
-                v.give_turn(3, 256)
         with k.loop("k_tile", v.u32(0), self._p["k_tiles"]) as k_tile:
             slot, stage = k.unpack(["slot", "held"], (ring.slot, ring.stage))
             for number, (i, top, j) in enumerate(parts):
                 offsets = a + a_tile.offset(i * footprint.result_tile[0] + top, 0), b + b_tile.offset(j * columns, 0)
-                if number and V != "0":  # Or ptxas starts this product in other registers, and spills.
+                if number:  # Or ptxas starts this product in other registers, and spills.
                     v.keep_order()
-                if V == "2":
-                    v.await_turn(3 + self._group, 256)
                 pending = k.let("pending", v.wgmma_start(self._mma, *(slot + offset for offset in offsets), *words))
-                if V == "2":
-                    v.give_turn(4 - self._group, 256)
                 if number == 0:
+                    v.keep_order()
                     scales = self._scales(k_tile)
                 if is_last := number == len(parts) - 1:
                     ring.advance()
@@ -281,13 +300,12 @@ class PromotingStep(_ScaledStep):
                 product = k.let("product", v.wgmma_wait(pending))
                 if is_last:
                     ring.release(stage)
-                for word, load in zip(words, self._metadata(ring.slot, *parts[(number + 1) % len(parts)][:2]), strict=True):
+                for word, load in zip(
+                    words, self._metadata(ring.slot, *parts[(number + 1) % len(parts)][:2]), strict=True
+                ):
                     with k.when(has_next) if is_last else nullcontext():
                         k.assign(word, load)
                 k.assign(total, v.promote(total, product, (i * rows + top, j * columns), scales[i + j], top))
-        if V == "2":
-            with k.when(self._group == 0):
-                v.await_turn(3, 256)
         return lambda: total
 
     def _metadata(self, slot: Value, product: int, top: int) -> list[Value]:

@@ -107,16 +107,9 @@ class Tensors:
     def _description(self, access: Access, region: Region) -> tuple[Any, ...]:
         return FORMATS[access.dtype], _vector(access, region), self._matrices[access.name], self.layout(access, region)
 
-    def prefetch(self, access: Access, region: Region, to_l1: bool = False, every: int = 128) -> None:
+    def prefetch(self, access: Access, region: Region, to_l1: bool = False) -> None:
         matrix, layout = self._matrices[access.name], self.layout(access, region)
-        v.prefetch(
-            FORMATS[access.dtype],
-            matrix,
-            layout,
-            region.origin,
-            self.extents,
-            *([2 - to_l1, every] if to_l1 or every != 128 else []),
-        )
+        v.prefetch(FORMATS[access.dtype], matrix, layout, region.origin, self.extents, *[1] * to_l1)
 
     def store(self, access: Access, tile: Value, region: Region) -> None:
         rows, columns = self.extents

@@ -76,13 +76,10 @@ def store(tile: Tile, vector: int, matrix: Matrix, layout: Layout, origin: Pair,
 
 
 @primitive
-def prefetch(
-    format: Format, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair, level: int = 2, every: int = 128
-) -> None:
+def prefetch(format: Format, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair, level: int = 2) -> None:
     """Start bringing the lines that `load` will read into L2 or L1. Many requests for one line would queue up."""
     layout = _varying(layout, matrix)
-    every = Tiling.tile[1] if isinstance(matrix[2], Tiling) else every
-    firsts = {column // layout.block[1] * format.bytes // every: column for column in reversed(layout.columns or ())}
+    firsts = {column * format.bytes // 128: column for column in reversed(layout.columns or ())}
     sparse = replace(layout, columns=layout.columns and tuple(sorted(firsts.values())))
     for inside, address, offset in accesses(format, 1, matrix, sparse, origin, extents):
         text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p prefetch.global.L{3} [{1}+{2}]; }}"

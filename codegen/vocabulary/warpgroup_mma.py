@@ -14,7 +14,7 @@ from fuser.codegen.vocabulary.layout import SCALAR, Layout, fragment
 from fuser.codegen.vocabulary.shared import swizzled
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import lane_index, thread_index
-from fuser.codegen.vocabulary.tile import WORD, Registers, Tile, element_type, llvm, ptx
+from fuser.codegen.vocabulary.tile import WORD, Registers, Tile, element_type, ptx
 from fuser.schedulers.matmul.footprint import MetadataTile, OperandTile
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}

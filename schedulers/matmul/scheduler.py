@@ -216,6 +216,12 @@ def _operand_access(name: str, lines: Window, footprint: Footprint) -> Access:
     return Access(name, lines.buffer.dtype, None, 1, any(lines.strides[:-2]), run if whole else 1)
 
 
+def _factor_access(name: str, lines: Window) -> Access:
+    """The mainloop has few registers to spare for addresses, so it is told if neighbouring lines' scales are neighbours."""
+    access = Access.of(name, lines, is_write=False)
+    return replace(access, row_stride=1) if lines.strides[-2] == 1 else access
+
+
 def _one_of_each_side(segment: Segment) -> tuple[Window, Window]:
     first, *_, last = segment.operands.values()
     return first, last
@@ -260,7 +266,7 @@ def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) 
         *(k_major, products, swap, program.reads, program.writes, mappable, group),
         decoded=values_format(weight) if is_decoded(segment) else None,
         sparse=weight if isinstance(weight, Sparse24) else None,
-        factors=tuple(tuple(Access.of(name, x, is_write=False) for name, x in own.items()) for own in lines),
+        factors=tuple(tuple(_factor_access(name, x) for name, x in own.items()) for own in lines),
     )
     model = _cost_model(demands, target, pins)
     if isinstance(model, Refusal):
