@@ -52,8 +52,8 @@ def _scaled_mm(x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor) -> Tensor
 def _fp8_row(layer: Layer) -> Row:
     x, w = layer.arguments()
     x_scale = x.scale.T.contiguous().T if layer.kind == "FP8 blocks" else x.scale
-    contenders = {"fuser": (linear, (x, w)), "_scaled_mm": (_scaled_mm, (x.codes, w.codes, x_scale, w.scale))}
-    return row_of(layer, w, timed(x, w, contenders))
+    peer: Contender = _scaled_mm, (x.codes, w.codes, x_scale, w.scale)
+    return row_of(layer, w, timed(x, w, {"fuser": (linear, (x, w)), "_scaled_mm": peer}))
 
 
 def fp8() -> Report:

@@ -13,14 +13,18 @@ from benchmarks.harness import Goal, Report, Row, least
 from benchmarks.layers import Contender, Layer, linear, row_of, timed
 
 
-def _cusparselt(x: Tensor, dense: Tensor, transposed: bool) -> Contender:
-    """With the algorithm that its own search finds. It may write the result either way round."""
-    compressed = torch._cslt_compress(dense)
-    algorithm, split, mode, _ = torch._C._cusparselt.mm_search(compressed, x.T, None, None, None, transposed)  # type: ignore[attr-defined]
-    multiply = functools.partial(
-        torch._cslt_sparse_mm, transpose_result=transposed, alg_id=algorithm, split_k=split, split_k_mode=mode
-    )
-    return lambda x, w: multiply(w, x.T) if transposed else multiply(w, x.T).T, (x, compressed)
+def _cusparselt(x: Tensor, dense: Tensor) -> dict[str, Contender]:
+    """Writing the result transposed, with the algorithm that its search finds, and writing it as `linear` does.
+
+    That way keeps the default algorithm, since one of those that the search tries for it has an illegal instruction.
+    """
+    args = x, torch._cslt_compress(dense)
+    algorithm, split, mode, _ = torch._C._cusparselt.mm_search(args[1], x.T, None, None, None, False)  # type: ignore[attr-defined]
+    searched = functools.partial(torch._cslt_sparse_mm, alg_id=algorithm, split_k=split, split_k_mode=mode)
+    return {
+        "cuSPARSELt transposed": (lambda x, w: searched(w, x.T).T, args),
+        "cuSPARSELt": (lambda x, w: torch._cslt_sparse_mm(w, x.T, transpose_result=True), args),
+    }
 
 
 def _torchao(x: fuser.QuantizedTensor, w: fuser.SparseTensor) -> Contender:
@@ -36,7 +40,7 @@ def _row(layer: Layer) -> Row:
     if layer.kind == "sparse FP8":
         peers["torchao"] = _torchao(x, w)
     elif layer.kind == "sparse fp16":
-        peers = {f"cuSPARSELt{' T' * way}": _cusparselt(x, w.to_dense(), way) for way in (False, True)}
+        peers = _cusparselt(x, w.to_dense())
     elif layer.kind == "sparse bf16":
         peers["dense cuBLAS"] = F.linear, (x, w.to_dense())
     return row_of(layer, w, timed(x, w, {"fuser": (linear, (x, w))} | peers))

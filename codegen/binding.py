@@ -8,6 +8,7 @@ from typing import TypeAlias
 from fuser.codegen.boundary import Geometry, TensorMap
 from fuser.codegen.formats import F64, FORMATS, I64, OPERAND_FORMATS, PRED, TF32, U32, U64, Format
 from fuser.ir import Node
+from fuser.ir.assembly import Tiling
 from fuser.ir.dtypes import compute_dtype
 from fuser.ir.node import Constant, Number, Strided
 from fuser.ir.sparsity import TILE_ROWS
@@ -16,7 +17,7 @@ from fuser.schedulers.choice import ceil_div
 from fuser.schedulers.gemv import ScheduledGemv
 from fuser.schedulers.matmul import ScheduledMatmul
 from fuser.schedulers.matmul.cost import WARM_BYTES
-from fuser.schedulers.matmul.footprint import WARP_ROWS, MetadataTile
+from fuser.schedulers.matmul.footprint import WARP_ROWS, MetadataTile, ScaleTile
 from fuser.schedulers.matmul.hopper import HopperFootprint, store_swizzle
 from fuser.schedulers.matmul.problem import as_stored, batch_step
 from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window
@@ -118,7 +119,7 @@ def _bind_matmul(scheduled: ScheduledMatmul) -> Launch:
             arguments["warm_tiles"] = Fixed(U32, min(k_tiles, WARM_BYTES // footprint.operands[0].bytes))
             clusters = max(clusters, footprint.concurrent_clusters)  # Or two of the next kernel's would share an SM.
         if footprint.demands.decoded or footprint.demands.is_promoted:
-            factors = [x for own in footprint.demands.factors for x in own]
+            factors = [x for own in footprint.demands.factors for x in own if x not in footprint.demands.fed]
             arguments |= _addressed(scheduled.factor_lines, factors) | {"depth": Fixed(U32, depth)}
     else:
         arguments = _addressed(scheduled.operand_lines, design.operands) | {"depth": Fixed(U32, depth)}
@@ -142,6 +143,9 @@ def _tensor_maps(scheduled: ScheduledMatmul, footprint: HopperFootprint) -> dict
     for name, window in scheduled.metadata_tiles.items():
         assert footprint.metadata
         arguments |= {f"{name}_map": _mapped_metadata(window, footprint.metadata)} | _batch_steps(name, window)
+    for tile in footprint.scale_tiles:
+        name, window = tile.access.name, scheduled.factor_lines[tile.access.name]
+        arguments |= {f"{name}_map": _mapped_scales(window, tile)} | _batch_steps(name, window)
     for access in footprint.mapped:
         window = as_stored(scheduled.segment.writes[access.name])
         for width in sorted({part.width for part in footprint.slices}):
@@ -204,6 +208,21 @@ def _mapped_metadata(tiles: Window, stage: MetadataTile) -> Mapped:
     shape = words, ceil_div(rows, TILE_ROWS), ceil_div(depth, stage.block_k)
     box = words, stage.rows // TILE_ROWS, stage.depth // stage.block_k
     return _batched(tiles, TensorMap(0, 8, shape, tiles.strides[-2:], box, 0))
+
+
+def _mapped_scales(scales: Window, stage: ScaleTile) -> Mapped:
+    """A map of lines and of groups; or if they are tiled, of a tile's 8-byte words, of tiles along K, and along M."""
+    size, lines, groups = (
+        scales.element_bytes,
+        scales.layout.shape[-2],
+        ceil_div(scales.layout.shape[-1], scales.block(-1)),
+    )
+    if not scales.pitch:
+        return _batched(scales, TensorMap(0, size, (lines, groups), (scales.strides[-1] * size,), (stage.lines, 1), 0))
+    height, width = Tiling.tile
+    shape = height * width // 8, groups // width, ceil_div(lines, height)
+    box = shape[0], stage.groups // width, stage.lines // height
+    return _batched(scales, TensorMap(0, 8, shape, (height * width, height * scales.pitch), box, 0))
 
 
 def _batched(matrices: Window, record: TensorMap) -> Mapped:

@@ -22,7 +22,7 @@ class Access:
     name: str
     dtype: torch.dtype
     row_stride: int | None
-    """0 if the tensor is the same in every row, or None for a run-time stride. A mainloop's scales may have 1."""
+    """0 if the tensor is the same in every row, or None for a run-time stride."""
     column_stride: int | None
     """0 if the tensor is the same in every column, 1 if it is contiguous, or None for a run-time stride."""
     batched: bool

@@ -186,9 +186,9 @@ class _BodyBuilder:
             self._segment.operands[name := self._name(operand.codes.buffer.name)] = operand.codes
             factors = {self._name(window.buffer.name): window for window in operand.inner}
             self._segment.factors.update(factors)
-            metadata = operand.metadata and self._name(operand.metadata.buffer.name)
-            if operand.metadata and metadata:
-                self._segment.factors[metadata] = operand.metadata
+            metadata = None
+            if operand.metadata:
+                self._segment.factors[metadata := self._name(operand.metadata.buffer.name)] = operand.metadata
             if operand.format:
                 self._segment.codings[name] = Coding(operand.format, tuple(factors), metadata)
         scale = partial(self.apply, Elementwise("mul", torch.float32))

@@ -17,8 +17,8 @@ from fuser.schedulers.segment import ALIGNMENT, Segment
 from fuser.schedulers.target import Target
 from fuser.schedulers.teams import WARP
 
-ROWS = 32
-"""The weight's rows in a tile: 8 neighbours from each quarter of 128, whose tiled NVFP4 scales share their sectors."""
+BAND = 128
+"""A tile takes neighbouring rows from each quarter of so many, whose tiled NVFP4 scales share their sectors."""
 MOST_TOKENS = 16
 """Beyond this, Hopper's matmul is always faster."""
 MOST_DECODED_TOKENS = 128
@@ -28,13 +28,15 @@ BOUNDS = ("memory", "decoding", "L1", "latency")
 
 @dataclass(frozen=True, repr=False)
 class GemvSchedule(Schedule):
-    """A block takes 32 of the weight's rows at a time, and its warps divide K. Omitted fields are chosen for you."""
+    """A block takes a tile of the weight's rows at a time, and its warps divide K. Omitted fields are chosen."""
 
     warps: int = AUTO
     loads: int = AUTO
     """How many times in each step a thread loads 16 bytes of each of its rows."""
     tokens: int = AUTO
     """How many of the activations' rows a block takes: 8 or 16."""
+    rows: int = AUTO
+    """How many of the weight's rows a tile has: 32, or 64 to read the activations half as often."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class GemvDesign:
     @property
     def posted_bytes(self) -> int:
         """One warp's sums for one tile."""
-        return 4 * ROWS * self.schedule.tokens * len(self.weights)
+        return 4 * self.schedule.rows * self.schedule.tokens * len(self.weights)
 
     @property
     def shared_bytes(self) -> int:
@@ -74,7 +76,7 @@ class GemvDesign:
     def registers(self) -> int:
         """An estimate: two steps' weights, scales and activations, and the sums."""
         s, groups = self.schedule, sum(ceil_div(self.run, x.block[1]) for x in self.factors[0])
-        weights = len(self.weights) * (s.loads * (32 + 3 * groups) + s.tokens)
+        weights = len(self.weights) * s.rows // 32 * (s.loads * (32 + 3 * groups) + s.tokens)
         return 48 + weights + s.loads * 20 * (not self.format) + s.loads * s.tokens // 8 * self.run
 
 
@@ -120,13 +122,13 @@ class ScheduledGemv:
         return (
             f"{kind} batch {self.problem.batch}, M {m}, N {width}, K {k}",
             f"the best of {len(self.candidates)} schedules: about {best.microseconds:.1f} us, bound by {best.bound}",
-            f"{self.tile_counts[-2]} blocks share {self.tiles} tiles of {ROWS} rows, of {self.steps} steps each",
+            f"{self.tile_counts[-2]} blocks share {self.tiles} tiles of {design.schedule.rows} rows, of {self.steps} steps each",
         )
 
     def _partition(self, design: GemvDesign) -> tuple[int, int, tuple[int, ...]]:
         """The weight's tiles, the steps in each, and the blocks along each axis. There is one block for each SM."""
         (*batch, rows, tokens), s = self.segment.shape, design.schedule
-        tiles, across = round_up(rows, 4 * ROWS) // ROWS, ceil_div(tokens, s.tokens)
+        tiles, across = round_up(rows, BAND) // s.rows, ceil_div(tokens, s.tokens)
         down = min(tiles, max(1, self._target.sms // (math.prod(batch) * across)))
         return tiles, ceil_div(self.problem.depth, s.warps * design.warp_depth), (*batch, down, across)
 
@@ -135,7 +137,7 @@ class ScheduledGemv:
         target, s, (tiles, steps, counts) = self._target, design.schedule, self._partition(design)
         own_tiles = ceil_div(tiles, counts[-2]) * ceil_div(math.prod(counts), target.sms)
         loads = own_tiles * steps * s.warps * s.loads  # Of 64 bytes of each of a tile's rows.
-        codes, tokens = loads * len(design.weights) * ROWS * 4 * design.run, min(self.segment.shape[-1], s.tokens)
+        codes, tokens = loads * len(design.weights) * s.rows * 4 * design.run, min(self.segment.shape[-1], s.tokens)
         decode = (
             0
             if not design.format
@@ -150,7 +152,11 @@ class ScheduledGemv:
             memory,
             (codes * (decode + rates.gemv_multiply * s.tokens) + rates.gemv_step * loads / s.loads)
             * (1 + rates.gemv_alone / s.warps),
-            loads * (rates.gemv_weights * len(design.weights) * narrow + rates.gemv_token * tokens * activation_loads),
+            loads
+            * (
+                rates.gemv_weights * len(design.weights) * s.rows / 32 * narrow
+                + rates.gemv_token * tokens * activation_loads
+            ),
             own_tiles * (rates.gemv_tile + steps * rates.gemv_latency),
         ]
         clocks = rates.gemv_launch + overlap(costs, rates.gemv_sharpness)
@@ -188,14 +194,14 @@ def _analyse(segment: Segment) -> Problem | Refusal:
 
 
 def _schedules(pins: GemvSchedule, tokens: int) -> list[GemvSchedule]:
-    options, own = itertools.product((4, 8, 12, 16), (1, 2)), 8 if tokens <= 8 else 16
-    return list(dict.fromkeys(fill(pins, warps=warps, loads=loads, tokens=own) for warps, loads in options))
+    options, own = itertools.product((4, 8, 12, 16), (1, 2), (32, 64)), 8 if tokens <= 8 else 16
+    return list(dict.fromkeys(fill(pins, warps=w, loads=n, tokens=own, rows=rows) for w, n, rows in options))
 
 
 def _fault(design: GemvDesign, target: Target) -> str | None:
     s = design.schedule
-    if s.tokens not in (8, 16) or s.warps > 32 or s.loads.bit_count() > 1:
-        return "a block takes 8 or 16 tokens, with at most 32 warps and a power of two of loads"
+    if s.tokens not in (8, 16) or s.rows not in (32, 64) or s.warps > 32 or s.loads.bit_count() > 1:
+        return "a block takes 8 or 16 tokens and 32 or 64 rows, with at most 32 warps and a power of two of loads"
     if design.registers > (limit := min(255, REGISTER_FILE // (WARP * round_up(s.warps, 4)))):
         return f"a thread needs about {design.registers} registers, but can have {limit}"
     if design.shared_bytes > (limit := target.shared_bytes):

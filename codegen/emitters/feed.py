@@ -1,16 +1,20 @@
 """How a producer fetches one tensor's part of each stage by TMA."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value
 from fuser.codegen.emitters.tensors import Parameters, batch_offset
+from fuser.ir.assembly import Tiling
 from fuser.ir.sparsity import TILE_ROWS
 from fuser.schedulers.access import Access
-from fuser.schedulers.matmul.footprint import Part
+from fuser.schedulers.matmul.footprint import Part, ScaleTile
 from fuser.schedulers.matmul.hopper import HopperFootprint
+from fuser.schedulers.matmul.scheduler import MatmulDesign
 
 
 def _matrix(k: Builder, p: Parameters, access: Access, batch: Sequence[Value]) -> list[Value]:
@@ -18,34 +22,49 @@ def _matrix(k: Builder, p: Parameters, access: Access, batch: Sequence[Value]) -
     return [k.let(f"{access.name}_matrix", batch_offset(p, access.name, batch))] if access.batched else []
 
 
-class MetadataFeed:
-    """The metadata of the n-th A, from row `top`. It is so small that each block of a cluster fetches its own."""
+@dataclass(frozen=True)
+class SmallFeed:
+    """Metadata or scales. They are so small that each block of a cluster fetches its own."""
 
-    side = 0
-
-    def __init__(
-        self,
-        k: Builder,
-        p: Parameters,
-        footprint: HopperFootprint,
-        number: int,
-        access: Access,
-        batch: Sequence[Value],
-        top: Value,
-    ) -> None:
-        assert footprint.metadata
-        self._tile, self._top, self._map = footprint.metadata, top, p[f"{access.name}_map"]
-        self._offset = footprint.metadata_offset + self._tile.offset(0, 0, number)
-        self._matrix, self.bytes = _matrix(k, p, access, batch), self._tile.bytes
+    side: int
+    bytes: int
+    offset: int
+    tensor_map: Value
+    corner: Callable[[Value], Sequence[Value]]
+    """Of the box for the n-th stage."""
 
     def load(self, k_tile: Value, slot: Value, landed: Value, policy: Value) -> None:
-        v.tma_load(slot + self._offset, self._map, self._corner(k_tile), landed, policy)
+        v.tma_load(slot + self.offset, self.tensor_map, self.corner(k_tile), landed, policy)
 
     def prefetch(self, k_tile: Value) -> None:
-        v.tma_prefetch(self._map, self._corner(k_tile))
+        v.tma_prefetch(self.tensor_map, self.corner(k_tile))
 
-    def _corner(self, k_tile: Value) -> tuple[Value, ...]:
-        return v.u32(0), self._top // TILE_ROWS, k_tile * (self._tile.depth // self._tile.block_k), *self._matrix
+
+def small_feeds(
+    k: Builder, p: Parameters, design: MatmulDesign, batch: Sequence[Value], corner: Sequence[Value]
+) -> list[SmallFeed]:
+    """For the tile whose first row and column are `corner`."""
+    footprint = design.footprint
+
+    def feed(access: Access, side: int, size: int, offset: int, at: Callable[[Value], Sequence[Value]]) -> SmallFeed:
+        matrix = _matrix(k, p, access, batch)
+        return SmallFeed(side, size, offset, p[f"{access.name}_map"], lambda k_tile: (*at(k_tile), *matrix))
+
+    def metadata(number: int, access: Access) -> SmallFeed:
+        tile = footprint.metadata
+        assert tile
+        offset, across = footprint.metadata_offset + tile.offset(0, 0, number), tile.depth // tile.block_k
+        return feed(access, 0, tile.bytes, offset, lambda n: (v.u32(0), corner[0] // TILE_ROWS, n * across))
+
+    def scales(tile: ScaleTile) -> SmallFeed:
+        first, (height, width) = corner[tile.side], Tiling.tile
+
+        def at(n: Value) -> Sequence[Value]:
+            return (v.u32(0), n * (tile.groups // width), first // height) if tile.access.is_tiled else (first, n)
+
+        return feed(tile.access, tile.side, tile.bytes, tile.offset, at)
+
+    return [*itertools.starmap(metadata, enumerate(design.metadata)), *map(scales, footprint.scale_tiles)]
 
 
 class Feed:

@@ -9,10 +9,8 @@ from fuser.codegen.emitters.steps import decoder_for
 from fuser.codegen.emitters.tensors import Parameters, Region, Tensors, numbers_of, split_batch
 from fuser.codegen.formats import F32
 from fuser.schedulers.access import Access
-from fuser.schedulers.gemv import ROWS, GemvDesign
+from fuser.schedulers.gemv import BAND, GemvDesign
 from fuser.schedulers.segment import ACCUMULATORS
-
-_OWN_ROWS = range(0, 4 * ROWS, ROWS)
 
 
 def emit_gemv(k: Builder, p: Parameters, design: GemvDesign, overlap: bool) -> None:
@@ -35,12 +33,13 @@ class _Block:
         self._sources = dict.fromkeys(self._streamed, self._weights) | {design.activations: activations}
         self._results = Tensors(k, p, design.program.accesses, batch)
         self._decoder = decoder_for(k, design.format, design.weights[0].dtype, design.activations.dtype)
+        own_rows = [quarter + i for quarter in range(0, BAND, BAND // 4) for i in range(0, schedule.rows // 4, 8)]
         self._layouts = {
             name: k.constant(name, call(k.imported("runs"), list(rows), run, count))
             for name, rows, run, count in (
-                ("WEIGHTS", _OWN_ROWS, design.run, schedule.loads),
+                ("WEIGHTS", own_rows, design.run, schedule.loads),
                 ("ACTIVATIONS", range(0, schedule.tokens, 8), design.run, schedule.loads),
-                ("SUMS", _OWN_ROWS, 2, schedule.tokens // 8),
+                ("SUMS", own_rows, 2, schedule.tokens // 8),
             )
         }
 
@@ -109,7 +108,8 @@ class _Block:
         return Region(self._layouts["WEIGHTS"], (self._row(tile), self._depth(step)), self._design.run)
 
     def _row(self, tile: Value) -> Value:
-        return tile // 4 * (4 * ROWS) + tile % 4 * 8 + self._lane // 4
+        rows = self._design.schedule.rows
+        return tile // (BAND // rows) * BAND + tile % (BAND // rows) * (rows // 4) + self._lane // 4
 
     def _depth(self, step: Any) -> Value:
         design = self._design

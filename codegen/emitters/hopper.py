@@ -9,11 +9,11 @@ from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value
 from fuser.codegen.emitters.body import Body
 from fuser.codegen.emitters.epilogue import HopperEpilogue
-from fuser.codegen.emitters.feed import Feed, MetadataFeed
+from fuser.codegen.emitters.feed import Feed, SmallFeed, small_feeds
 from fuser.codegen.emitters.ring import BarrierRing
-from fuser.codegen.emitters.steps import Place, step_for
+from fuser.codegen.emitters.steps import step_for
 from fuser.codegen.emitters.tensors import Parameters, clear_paddings
-from fuser.codegen.emitters.tiles import consumer_corner, locate
+from fuser.codegen.emitters.tiles import Place, consumer_corner, locate
 from fuser.schedulers.matmul.footprint import WARP_ROWS, WARPGROUP
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
@@ -103,14 +103,11 @@ class _Block:
         with k.loop("tile", self.first_tile, p["tiles"], self.clusters) as tile:
             batch, *corner = locate(k, p, self.design, tile, self.place)
             corner = k.unpack(["top", "left"], corner)
-            feeds: list[Feed | MetadataFeed] = [
+            feeds: list[Feed | SmallFeed] = [
                 Feed(k, p, self.footprint, part, access, batch, corner[part.side], self.place)
                 for part, access in zip(self.footprint.parts, self.design.operands, strict=True)
             ]
-            feeds += [
-                MetadataFeed(k, p, self.footprint, number, access, batch, corner[0])
-                for number, access in enumerate(self.design.metadata)
-            ]
+            feeds += small_feeds(k, p, self.design, batch, corner)
             expected = k.let("expected", v.u32(sum(feed.bytes for feed in feeds)))
             if schedule.half_sm:
                 with k.when(tile == self.first_tile), k.loop("k_tile", v.u32(0), p["warm_tiles"]) as k_tile:
@@ -145,8 +142,8 @@ class _Consumer:
         def place() -> Place:
             batch, top, left = locate(k, p, block.design, tile, block.place)
             own = consumer_corner(block.design, self._group)
-            top, left = k.let("top", top + own[0] + block.warp % 4 * WARP_ROWS), k.let("left", left + own[1])
-            return Place(batch, top, left, block.first_k_tile)
+            own = own[0] + block.warp % 4 * WARP_ROWS, own[1]
+            return Place(batch, k.let("top", top + own[0]), k.let("left", left + own[1]), own, block.first_k_tile)
 
         def start_epilogue() -> None:
             self._epilogue = HopperEpilogue(k, p, block.design, *place()[:3])

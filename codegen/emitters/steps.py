@@ -3,36 +3,24 @@
 import functools
 import itertools
 import operator
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value, call
 from fuser.codegen.emitters.ring import BarrierRing
-from fuser.codegen.emitters.tensors import Parameters, Region, Tensors
-from fuser.codegen.emitters.tiles import consumer_corner, operand_tiles
+from fuser.codegen.emitters.scales import Scales, lane_share
+from fuser.codegen.emitters.tensors import Parameters
+from fuser.codegen.emitters.tiles import Place, consumer_corner, operand_tiles
 from fuser.codegen.formats import F32, FORMATS, OPERAND_FORMATS
-from fuser.ir.assembly import Tiling
 from fuser.ir.quantization import QuantizedFormat, Scaled
-from fuser.schedulers.access import Access
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 
 _NARROW = 64
-_SECTOR = 32
-
-
-class Place(NamedTuple):
-    """Where a warp's part of a tile lies."""
-
-    batch: Sequence[Value]
-    top: Value
-    left: Value
-    first_k_tile: Any
 
 
 def decoder_for(k: Builder, format: QuantizedFormat | None, codes: torch.dtype, to: torch.dtype) -> Value:
@@ -152,84 +140,12 @@ class SparseStep(Step):
         return v.wgmma_start(self._mma, *operands) if acc is None else v.wgmma(self._mma, acc, *operands)
 
 
-_Source = tuple[int, Tensors, Sequence[Access]]
-"""An operand's side, and its factors."""
-
-
-def _own_lines(side: int, extent: int) -> list[int]:
-    """The rows or columns that a thread has sums for, counted from its first."""
-    return [first + i for first in range(0, extent, (64, 8)[side]) for i in ((0, 8), (0, 1))[side]]
-
-
 class _ScaledStep(Step):
-    """Consumers load the scales themselves, a stage ahead. Their layouts are too many and too narrow for TMA."""
-
     def _start(self, place: Callable[[], Place]) -> None:
-        k, demands, self._place = self._k, self._footprint.demands, place()
-        self._sources = [
-            (side, Tensors(k, self._p, own, self._place.batch, (("rows", "columns")[side], "depth")), own)
-            for side, own in zip(demands.sides, demands.factors, strict=True)
-        ]
-        weights = self._sources[: demands.counts[0]] if demands.swapped else []
-        self._fetch_ahead(weights, to_l1=False)
+        self._scales = Scales(self._k, self._p, self._footprint, place(), self._k_group)
+        self._scales.warm()
         super()._start(place)
-        if demands.is_promoted:
-            self._fetch_ahead(self._sources, to_l1=True)
-        self._words = {
-            x: k.let(f"{x.name}_words", tensors.start_load(x, self._region(side, 0)))
-            for side, tensors, own in self._sources
-            for x in own
-        }
-
-    def _fetch_ahead(self, sources: Sequence[_Source], to_l1: bool) -> None:
-        """Ask for all of a tile's scales, a sector at a time, since one stage is not time enough to wait for them."""
-        k, lane, stage = self._k, v.lane_index(), self._footprint.schedule.cta_tile[2]
-        for side, tensors, access in ((side, tensors, x) for side, tensors, own in sources for x in own):
-            extent, first = self._footprint.consumer_tile[side], (self._place.top, self._place.left)[side]
-            step = access.block[1] * (
-                Tiling.tile[1]
-                if access.is_tiled
-                else _SECTOR // access.dtype.itemsize
-                if access.column_stride == 1
-                else 1
-            )
-            lanes = 32 if access.row_stride == 1 or access.block[0] > 1 else 4  # All, if 8 lines share a sector.
-            lines = range(0, extent, 8) if side else _own_lines(side, extent)
-            layout = k.constant("LINES", call(k.imported("runs"), list(lines), 1))
-            start = v.u32(self._place.first_k_tile * stage) // step * step
-            with k.loop(
-                "fetched",
-                start + lane % lanes * step,
-                (self._place.first_k_tile + self._p["k_tiles"]) * stage,
-                lanes * step,
-            ) as depth:
-                tensors.prefetch(access, Region(layout, (first + lane // lanes, depth), 1), to_l1)
-
-    def _factors(self, k_tile: Any) -> list[list[Value]]:
-        """Each operand's factors for this stage. Those for the next start to load."""
-        tiles: list[list[Value]] = []
-        for side, tensors, own in self._sources:
-            tiles.append([tensors.finish_load(x, self._region(side, k_tile), self._words[x]) for x in own])
-            for access in own:
-                self._k.assign(self._words[access], tensors.start_load(access, self._region(side, k_tile + 1)))
-        if any(tiles) and os.environ.get("V") != "1":
-            v.keep_order()  # Or ptxas puts the loads off, to save registers.
-        return tiles
-
-    def _region(self, side: int, k_tile: Any) -> Region:
-        """Of an operand's own lines by K: the lines that the thread has sums for, and its share of a stage."""
-        k, s, extent, lane = self._k, self._footprint.schedule, self._footprint.consumer_tile[side], v.lane_index()
-        lines, run = _own_lines(side, extent), self._share or s.warp_tile[2]
-        layout = k.constant("AB"[side] + "_FACTORS", call(k.imported("runs"), lines, run))
-        line = self._place.left + lane % 4 * 2 if side else self._place.top + lane // 4
-        depth = v.u32((self._place.first_k_tile + k_tile) * s.cta_tile[2]) + self._k_group * s.warp_tile[2]
-        return Region(layout, (line, depth + lane % 4 * run if self._share else depth), run)
-
-    @property
-    def _share(self) -> int:
-        """How much of a stage's K a lane holds the factors for, if the four lanes of a row divide them."""
-        depth, factors = self._footprint.schedule.warp_tile[2], self._footprint.demands.factors[0]
-        return depth // 4 if factors and depth >= 8 * factors[0].block[1] else 0
+        self._scales.start()
 
 
 class DecodingStep(_ScaledStep):
@@ -241,7 +157,8 @@ class DecodingStep(_ScaledStep):
         k, demands = self._k, self._footprint.demands
         self._decoder = decoder = decoder_for(k, demands.decoded, self._design.operands[0].dtype, demands.dtype)
         self._decoding = k.constant(
-            "DECODING", call(k.imported("Decoding"), decoder, self._footprint.decoding_depth, self._share)
+            "DECODING",
+            call(k.imported("Decoding"), decoder, self._footprint.decoding_depth, lane_share(self._footprint)),
         )
         finish = super().mainloop(ring, place, meanwhile)
         return lambda: k.let("total", v.at_full_scale(decoder, finish()))
@@ -256,12 +173,8 @@ class DecodingStep(_ScaledStep):
 
     def _multiply(self, slot: Value, k_tile: Any, acc: Value | None) -> Value:
         addresses = [slot + offset for offset in self._offsets]
-        groups = self._k.let("groups", [v.prepare(self._decoder, own) for own in self._factors(k_tile)[:-1]])
-        total = self._k.let(
-            "sums", v.wgmma_decoded(self._mma, self._decoding, addresses, groups, *([] if acc is None else [acc]))
-        )
-        v.keep_order()  # Or ptxas moves the next stage's scales into place early, and so waits for their loads.
-        return total
+        groups = self._k.let("groups", [v.prepare(self._decoder, own) for own in self._scales.take(slot, k_tile)[:-1]])
+        return v.wgmma_decoded(self._mma, self._decoding, addresses, groups, *([] if acc is None else [acc]))
 
 
 class PromotingStep(_ScaledStep):
@@ -291,8 +204,7 @@ class PromotingStep(_ScaledStep):
                     v.keep_order()
                 pending = k.let("pending", v.wgmma_start(self._mma, *(slot + offset for offset in offsets), *words))
                 if number == 0:
-                    v.keep_order()
-                    scales = self._scales(k_tile)
+                    scales = self._product_scales(slot, k_tile)
                 if is_last := number == len(parts) - 1:
                     ring.advance()
                     with k.when(has_next := k_tile + 1 < self._p["k_tiles"]):
@@ -317,10 +229,10 @@ class PromotingStep(_ScaledStep):
     def _instruction(self) -> tuple[list[int], int]:
         return [0], self._footprint.consumer_tile[1]
 
-    def _scales(self, k_tile: Value) -> list[Value]:
+    def _product_scales(self, slot: Value, k_tile: Value) -> list[Value]:
         """One tile for each product."""
         sides: list[list[list[Value]]] = [[], []]
-        for side, own in zip(self._footprint.demands.sides, self._factors(k_tile), strict=True):
+        for side, own in zip(self._footprint.demands.sides, self._scales.take(slot, k_tile), strict=True):
             sides[side].append([v.f32(v.along(side, x)) for x in own])
         products = (a + b or [v.f32(1)] for a in sides[0] for b in sides[1])
         return [self._k.let("scale", functools.reduce(operator.mul, factors)) for factors in products]

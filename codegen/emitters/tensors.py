@@ -104,12 +104,19 @@ class Tensors:
     def finish_load(self, access: Access, region: Region, words: Value) -> Value:
         return self._k.let(f"{access.name}_tile", v.from_words(words, *self._description(access, region)))
 
+    def load_shared(self, access: Access, matrix: tuple[Any, ...], region: Region) -> Value:
+        """From a part of the tensor that is in shared memory."""
+        tile = v.load_shared(
+            FORMATS[access.dtype], _vector(access, region), matrix, self.layout(access, region), region.origin
+        )
+        return self._k.let(f"{access.name}_tile", tile)
+
     def _description(self, access: Access, region: Region) -> tuple[Any, ...]:
         return FORMATS[access.dtype], _vector(access, region), self._matrices[access.name], self.layout(access, region)
 
-    def prefetch(self, access: Access, region: Region, to_l1: bool = False) -> None:
+    def prefetch(self, access: Access, region: Region) -> None:
         matrix, layout = self._matrices[access.name], self.layout(access, region)
-        v.prefetch(FORMATS[access.dtype], matrix, layout, region.origin, self.extents, *[1] * to_l1)
+        v.prefetch(FORMATS[access.dtype], matrix, layout, region.origin, self.extents)
 
     def store(self, access: Access, tile: Value, region: Region) -> None:
         rows, columns = self.extents

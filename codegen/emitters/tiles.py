@@ -1,12 +1,23 @@
 """What all matmul kernels share: where a block's tile lies, and the names of its parts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from fuser.codegen import vocabulary as v
 from fuser.codegen.builder import Builder, Value
 from fuser.codegen.emitters.tensors import Parameters, split_batch
 from fuser.schedulers.matmul.scheduler import MatmulDesign
+
+
+class Place(NamedTuple):
+    """Where a warp's part of a tile lies."""
+
+    batch: Sequence[Value]
+    top: Value
+    left: Value
+    within: tuple[Any, Any]
+    """The same corner, counted from the block's."""
+    first_k_tile: Any
 
 
 def locate(

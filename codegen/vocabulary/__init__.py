@@ -65,6 +65,7 @@ from fuser.codegen.vocabulary.memory import (
     from_words,
     load,
     load_down,
+    load_shared,
     load_words,
     positions,
     prefetch,

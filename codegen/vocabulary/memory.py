@@ -53,6 +53,16 @@ def from_words(words: Tile, format: Format, vector: int, matrix: Matrix, layout:
 
 
 @primitive
+def load_shared(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair) -> Tile:
+    """As `load`, from shared memory, where every element is in bounds."""
+    bits, wide, words = vector * format.bits, (convert(I64, matrix[0]), *matrix[1:]), []
+    text = f"ld.shared{_width(bits)}" + " {{{out}}}, [{0}+{1}];"
+    for _, address, offset in accesses(format, vector, wide, layout, origin, origin):
+        words += ptx(text, convert(U32, address), offset, returns=[WORD] * max(1, bits // 32))
+    return tile_of(format, layout, words, min(bits, 32))
+
+
+@primitive
 def load_down(format: Format, vector: int, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> Tile:
     """As `load`, for a matrix that is contiguous down its columns: `vector` counts rows."""
     flipped = load(format, vector, (matrix[0], matrix[2], 1), layout.transposed, origin[::-1], extents[::-1])
@@ -76,14 +86,14 @@ def store(tile: Tile, vector: int, matrix: Matrix, layout: Layout, origin: Pair,
 
 
 @primitive
-def prefetch(format: Format, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair, level: int = 2) -> None:
-    """Start bringing the lines that `load` will read into L2 or L1. Many requests for one line would queue up."""
+def prefetch(format: Format, matrix: Matrix, layout: Layout, origin: Pair, extents: Pair) -> None:
+    """Start bringing the lines that `load` will read into L2. Many requests for one line would queue up."""
     layout = _varying(layout, matrix)
     firsts = {column * format.bytes // 128: column for column in reversed(layout.columns or ())}
     sparse = replace(layout, columns=layout.columns and tuple(sorted(firsts.values())))
     for inside, address, offset in accesses(format, 1, matrix, sparse, origin, extents):
-        text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p prefetch.global.L{3} [{1}+{2}]; }}"
-        ptx(text, where(_leads(layout, origin), inside, 0), address, offset, level)
+        text = "{{ .reg .pred p; setp.ne.u32 p, {0}, 0; @p prefetch.global.L2 [{1}+{2}]; }}"
+        ptx(text, where(_leads(layout, origin), inside, 0), address, offset)
 
 
 @primitive

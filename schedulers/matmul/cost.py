@@ -139,6 +139,9 @@ class CostModel:
             moved += work.operands[side].bytes * rate
         memory = moved / target.bandwidth * target.clock / (clusters * steps)
         products, epilogue = self._products(rates), self._epilogue(work, rates, store_alignment)
+        # Blocks that split K take one tile each, so with half an SM, two waves run at once and hide each other's waits.
+        paired = np.where(t.half_sm * (self._split * t.k_groups > 1) * (waves > 1), rates.early_pairing, 1)
+        products, epilogue, latency = products * paired, epilogue * paired, latency * paired
 
         def wave(active: Array) -> tuple[Array, list[Array]]:
             busy = active * size / target.sms
@@ -156,7 +159,8 @@ class CostModel:
         clocks = rates.launch + rates.cluster_launch * np.log2(size) + (waves - 1) * full_wave + last_wave + tail
         # Such a kernel usually follows another like it, under which it starts and has its first stages fetched.
         early = np.minimum(WARM_BYTES / t.a_bytes, steps) * memory * np.minimum(clusters, slots)
-        clocks -= t.half_sm * (rates.early_start + rates.early_fetch * early)
+        busy = np.minimum(clusters, slots) * size / target.sms
+        clocks -= t.half_sm * (rates.early_start * busy**2 + rates.early_fetch * early)
         clocks += t.half_sm * rates.crowding * (size > 2)
         return clocks / target.clock * 1e6, np.argmax(costs, axis=0)
 

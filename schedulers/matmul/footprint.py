@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 
+from fuser.ir.assembly import Tiling
 from fuser.ir.dtypes import FP8S
 from fuser.ir.quantization import Grouped, QuantizedFormat
 from fuser.ir.sparsity import Sparse24
@@ -102,6 +103,21 @@ class MetadataTile:
 
 
 @dataclass(frozen=True)
+class ScaleTile:
+    """One operand's scales in a stage, from `offset` bytes. They keep the order that they have in memory."""
+
+    access: Access
+    side: int
+    lines: int
+    groups: int
+    offset: int
+
+    @property
+    def bytes(self) -> int:
+        return self.lines * self.groups * self.access.dtype.itemsize
+
+
+@dataclass(frozen=True)
 class Part:
     """What one tensor puts in a stage: `extent` along M or N of an operand tile, from `offset` bytes."""
 
@@ -162,6 +178,8 @@ class Demands:
     """The format of A, if that is sparse."""
     factors: tuple[tuple[Access, ...], ...]
     """For each operand, the scales and zero points that change along K."""
+    fed: tuple[Access, ...]
+    """Those of them that TMA can bring through the ring."""
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -326,7 +344,7 @@ class Footprint(ABC):
     @cached_property
     def metadata(self) -> MetadataTile | None:
         format, depth = self.demands.sparse, self.schedule.cta_tile[2]
-        return format and MetadataTile(self.result_tile[0], depth, format.tile_columns, format.itemsize == 1)
+        return MetadataTile(self.result_tile[0], depth, format.tile_columns, format.itemsize == 1) if format else None
 
     @cached_property
     def operand_offsets(self) -> tuple[int, int]:
@@ -341,8 +359,19 @@ class Footprint(ABC):
         return self.demands.counts[0] * self.metadata.bytes if self.metadata else 0
 
     @cached_property
+    def scale_tiles(self) -> list[ScaleTile]:
+        tiles, offset, demands = [], self.metadata_offset + self.metadata_bytes, self.demands
+        for side, own in zip(demands.sides, demands.factors, strict=True):
+            for x in (x for x in own if x in demands.fed):
+                lines = round_up(self.result_tile[side], Tiling.tile[0] if x.is_tiled else 1)
+                tiles.append(ScaleTile(x, side, lines, self.schedule.cta_tile[2] // x.block[1], offset))
+                offset += round_up(tiles[-1].bytes, SWIZZLE_BYTES)
+        return tiles
+
+    @cached_property
     def stage_bytes(self) -> int:
-        return self.metadata_offset + round_up(self.metadata_bytes, TILE_ALIGNMENT)
+        ends = (tile.offset + tile.bytes for tile in self.scale_tiles)
+        return round_up(max(ends, default=self.metadata_offset + self.metadata_bytes), TILE_ALIGNMENT)
 
     @cached_property
     def parts(self) -> list[Part]:

@@ -277,13 +277,18 @@ class HopperFootprint(Footprint):
         metadata = rows // 64 * depth // demands.step if demands.sparse else 0
         if demands.decoded:
             return metadata + self._decoding_registers(self.decoding_depth)
-        return metadata + (self.consumer_tile[1] // 2 + 2 * self.scale_loads - 8 if demands.is_promoted else 0)
+        scales = sum(count * (1 if x in demands.fed else 2) for x, count in self._own_scales.items())
+        return metadata + (self.consumer_tile[1] // 2 + scales - 8 if demands.is_promoted else 0)
 
     @property
     def scale_loads(self) -> int:
-        """How many of a stage's scales each thread of an FP8 kernel needs."""
-        lines = [self.consumer_tile[side] // (32, 4)[side] for side in self.demands.sides]
-        return sum(ceil_div(n, x.block[0]) for n, own in zip(lines, self.demands.factors, strict=True) for x in own)
+        """What a thread of an FP8 kernel spends on a stage's scales, in loads from shared memory."""
+        return sum(count * (1 if x in self.demands.fed else 4) for x, count in self._own_scales.items())
+
+    @property
+    def _own_scales(self) -> dict[Access, int]:
+        sides = zip(self.demands.sides, self.demands.factors, strict=True)
+        return {x: ceil_div(self.consumer_tile[side] // (32, 4)[side], x.block[0]) for side, own in sides for x in own}
 
     @property
     def _registers(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from fuser.ir.assembly import Tiling
 from fuser.ir.errors import ScheduleError
 from fuser.ir.node import Strided
 from fuser.ir.quantization import Grouped
@@ -79,6 +80,15 @@ def factor_lines(segment: Segment, sides: Sequence[int]) -> list[dict[str, Windo
         {x: as_lines(segment.factors[x], (M, N)[side], True) for x in own}
         for own, side in zip(names, sides, strict=False)
     ]
+
+
+def is_fed(segment: Segment, scales: Window) -> bool:
+    """Whether TMA can fetch scales: NVFP4's in whole tiles, or FP8's if they are group-major and aligned."""
+    if scales.pitch:  # Anything at all may lie in a tile's padding.
+        groups = ceil_div(scales.layout.shape[-1], scales.block(-1))
+        return scales.buffer.alignment == ALIGNMENT and groups % Tiling.tile[1] == 0 and scales.strides[-1] == 1
+    is_group_major = scales.strides[-2] == 1 and scales.strides[-1] > 1 and scales.alignment(-2) == ALIGNMENT
+    return is_group_major and not is_decoded(segment) and (scales.block(-2), scales.block(-1)) == (1, PROMOTION_DEPTH)
 
 
 def refuse_operands(segment: Segment) -> Refusal | None:

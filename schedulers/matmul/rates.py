@@ -10,9 +10,10 @@ class Rates:
     # Starting.
     launch: float = 11200
     cluster_launch: float = 450  # For each doubling of the cluster.
-    early_start: float = 456  # What a block that keeps to half an SM saves by starting early,
-    early_fetch: float = 0.239  # and the share of its first bytes' time.
-    crowding: float = 995  # What it loses in a cluster too large to be spread evenly.
+    early_start: float = 1300  # What a block that keeps to half an SM saves by starting early,
+    early_fetch: float = 0.113  # and the share of its first bytes' time.
+    early_pairing: float = 0.821  # A multiple, where two such blocks share an SM.
+    crowding: float = 551  # What it loses in a cluster too large to be spread evenly.
 
     # One stage's products.
     multiply: float = 1.04  # A multiple of the time at the peak rate.
@@ -21,21 +22,21 @@ class Rates:
     shallow: float = 0.0118  # What a ring of fewer than four stages adds.
     sync_shared_byte: float = 0.00695  # For each byte that ldmatrix reads.
     sync_step: float = 103
-    decode_4: float = 0.0323  # For each code of 4 bits, and of 8.
-    decode_8: float = 0.03
-    decode_step: float = 92.1
-    decode_alone: float = 1.36  # What a lone consumer adds to those. More of them hide each other's waits.
-    decode_latency: float = 429  # A step waits for the scales that the one before began to load.
-    decoded_multiply: float = 0.972
-    decode_sharpness: float = 4.27
-    promote: float = 0.00904  # For each FP8 sum that is added to its total, and for each wait before that.
-    promote_step: float = 144
-    promote_scale: float = 22.9  # For each scale that a thread loads.
-    promote_share: float = 0.271  # The share of all that which other consumers' products do not hide.
-    promote_sharpness: float = 4.36
-    sparse_multiply: float = 1.15
-    sparse_shared_byte: float = 0.002  # For each byte that lands in shared memory, which is what bounds these.
-    starved: float = 821  # What a ring of two stages adds.
+    decode_4: float = 0.0417  # For each code of 4 bits, and of 8.
+    decode_8: float = 0.046
+    decode_step: float = 111
+    decode_alone: float = 0.638  # What a lone consumer adds to those. More of them hide each other's waits.
+    decode_latency: float = 236  # A step waits for the scales that the one before began to load.
+    decoded_multiply: float = 0.993
+    decode_sharpness: float = 3.6
+    promote: float = 0.00563  # For each FP8 sum that is added to its total, and for each wait before that.
+    promote_step: float = 208
+    promote_scale: float = 7  # For each scale that a thread loads.
+    promote_share: float = 0.18  # The share of all that which other consumers' products do not hide.
+    promote_sharpness: float = 4.65
+    sparse_multiply: float = 1.26
+    sparse_shared_byte: float = 0.00333  # For each byte that lands in shared memory, which is what bounds these.
+    starved: float = 418  # What a ring of two stages adds.
 
     # One stage's operands.
     issue_byte: float = 0.0125  # For each byte that an SM fetches.
@@ -80,18 +81,18 @@ class Rates:
     scattered: float = 27.9  # Moving an element by itself.
 
     # A GEMV.
-    gemv_launch: float = 12500
-    gemv_memory: float = 1.15
-    gemv_decode_4: float = 0.0178  # For each code of 4 bits, and of 8.
-    gemv_decode_8: float = 0.025
-    gemv_multiply: float = 0.000364  # For each weight and each token that the tensor cores have room for.
-    gemv_step: float = 13.7
-    gemv_alone: float = 9.71  # What a lone warp adds to those.
-    gemv_weights: float = 43.2  # For a warp's loads of 64 bytes of each of a tile's rows,
-    gemv_token: float = 2.46  # and for each load of each token's activations.
-    gemv_tile: float = 290
-    gemv_latency: float = 737  # For each step.
-    gemv_sharpness: float = 2.61
+    gemv_launch: float = 12400
+    gemv_memory: float = 1.19
+    gemv_decode_4: float = 0.0137  # For each code of 4 bits, and of 8.
+    gemv_decode_8: float = 0.0151
+    gemv_multiply: float = 0.00068  # For each weight and each token that the tensor cores have room for.
+    gemv_step: float = 13
+    gemv_alone: float = 12.2  # What a lone warp adds to those.
+    gemv_weights: float = 30.8  # For a warp's loads of 64 bytes of each of a tile's rows,
+    gemv_token: float = 2.11  # and for each load of each token's activations.
+    gemv_tile: float = 280
+    gemv_latency: float = 771  # For each step.
+    gemv_sharpness: float = 2.75
 
     # The exponents of the norms that combine overlapping costs. Infinity would take their maximum.
     sharpness: float = 10.9

@@ -31,6 +31,7 @@ from fuser.schedulers.matmul.problem import (
     as_stored,
     factor_lines,
     is_decoded,
+    is_fed,
     is_mappable,
     metadata_tiles,
     transposed,
@@ -216,12 +217,6 @@ def _operand_access(name: str, lines: Window, footprint: Footprint) -> Access:
     return Access(name, lines.buffer.dtype, None, 1, any(lines.strides[:-2]), run if whole else 1)
 
 
-def _factor_access(name: str, lines: Window) -> Access:
-    """The mainloop has few registers to spare for addresses, so it is told if neighbouring lines' scales are neighbours."""
-    access = Access.of(name, lines, is_write=False)
-    return replace(access, row_stride=1) if lines.strides[-2] == 1 else access
-
-
 def _one_of_each_side(segment: Segment) -> tuple[Window, Window]:
     first, *_, last = segment.operands.values()
     return first, last
@@ -260,13 +255,17 @@ def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) 
     groups = [next_power_of_two(segment.shape[-1]) if size == WHOLE else size for _, size in program.folds]
     group = max([*groups, *(x.block[1] for x in (*program.reads, *program.writes))])
     lines = factor_lines(segment, [0] * (products if swap else 1) + [1] * products)
+    factors = tuple(tuple(Access.of(name, x, is_write=False) for name, x in own.items()) for own in lines)
     weight = segment.codings[name].format if (name := weight_of(segment)) else None
     demands = Demands(
         _one_of_each_side(segment)[1].buffer.dtype,
         *(k_major, products, swap, program.reads, program.writes, mappable, group),
         decoded=values_format(weight) if is_decoded(segment) else None,
         sparse=weight if isinstance(weight, Sparse24) else None,
-        factors=tuple(tuple(_factor_access(name, x) for name, x in own.items()) for own in lines),
+        factors=factors,
+        fed=tuple(
+            x for own, windows in zip(factors, lines, strict=True) for x in own if is_fed(segment, windows[x.name])
+        ),
     )
     model = _cost_model(demands, target, pins)
     if isinstance(model, Refusal):

@@ -35,6 +35,8 @@ def test_decoding_gives_the_dequantized_values(device, format, schedule):
     "schedule",
     [
         GemvSchedule(warps=1, loads=1, tokens=16),
+        GemvSchedule(warps=2, loads=1, tokens=16, rows=64),
+        MatmulSchedule((192, 32, 128), (64, 32, 128), split_k=1),
         GemvSchedule(warps=3, loads=2, tokens=8),
         MatmulSchedule((64, 16, 512), (64, 16, 256), split_k=2, half_sm=True),
         MatmulSchedule((64, 8, 256), (64, 8, 64), split_k=1),
@@ -48,7 +50,7 @@ def test_decoding_gives_the_dequantized_values(device, format, schedule):
 @pytest.mark.parametrize("format", [NVFP4(), UInt4(32), FP8()], ids=repr)
 def test_pinned_schedules(device, format, schedule):
     check_close(
-        F.linear, randn(device, 21, 1120), quantized(device, format, 300, 1120, dtype=torch.float16), schedule=schedule
+        F.linear, randn(device, 21, 1088), quantized(device, format, 300, 1088, dtype=torch.float16), schedule=schedule
     )
 
 
