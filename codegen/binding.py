@@ -211,12 +211,15 @@ def _mapped_metadata(tiles: Window, stage: MetadataTile) -> Mapped:
 
 
 def _mapped_scales(scales: Window, stage: ScaleTile) -> Mapped:
-    """A map of lines and of groups; or if they are tiled, of a tile's 8-byte words, of tiles along K, and along M."""
+    """A map of lines and groups; or if they are tiled, of a tile's 8-byte words, of tiles along K, and along M."""
     size, lines, groups = (
         scales.element_bytes,
         scales.layout.shape[-2],
         ceil_div(scales.layout.shape[-1], scales.block(-1)),
     )
+    if stage.is_row_major:
+        record = TensorMap(0, size, (groups, lines), (scales.strides[-2] * size,), (stage.groups, stage.lines), 0)
+        return _batched(scales, record)
     if not scales.pitch:
         return _batched(scales, TensorMap(0, size, (lines, groups), (scales.strides[-1] * size,), (stage.lines, 1), 0))
     height, width = Tiling.tile

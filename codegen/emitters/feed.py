@@ -60,7 +60,10 @@ def small_feeds(
         first, (height, width) = corner[tile.side], Tiling.tile
 
         def at(n: Value) -> Sequence[Value]:
-            return (v.u32(0), n * (tile.groups // width), first // height) if tile.access.is_tiled else (first, n)
+            if tile.access.is_tiled:
+                return v.u32(0), n * (tile.groups // width), first // height
+            stages = tile.depth // footprint.schedule.cta_tile[2]
+            return (n // stages * tile.groups, first) if tile.is_row_major else (first, n)
 
         return feed(tile.access, tile.side, tile.bytes, tile.offset, at)
 

@@ -50,7 +50,7 @@ class Scales:
 
     def take(self, slot: Value, k_tile: Any) -> list[list[Value]]:
         """Each operand's factors for this stage. Those for the next start to load."""
-        tiles = {x: self._read(tile, slot) for x, tile in self._fed.items()}
+        tiles = {x: self._read(tile, slot, k_tile) for x, tile in self._fed.items()}
         for x, words in self._words.items():
             tiles[x] = self._tensors[x].finish_load(x, self._region(x, 0, 0), words)
             self._k.assign(words, self._start_load(x, k_tile + 1))
@@ -61,12 +61,15 @@ class Scales:
         region = self._region(x, (place.top, place.left)[self._sides[x]], (place.first_k_tile + k_tile) * stage)
         return self._tensors[x].start_load(x, region)
 
-    def _read(self, tile: ScaleTile, slot: Value) -> Value:
+    def _read(self, tile: ScaleTile, slot: Value, k_tile: Any) -> Value:
         x, line = tile.access, self._place.within[tile.side]
         if x.is_tiled:  # The box starts at a whole tile of scales, which a block's rows may not.
             line += (self._place.top - line) % Tiling.tile[0]
-        strides = (tile.groups, self._k.constant("TILING", Tiling())) if x.is_tiled else (1, tile.lines)
-        return self._tensors[x].load_shared(x, (slot + tile.offset, *strides), self._region(x, line, 0))
+        across = self._k.constant("TILING", Tiling()) if x.is_tiled else 1
+        strides = (tile.groups, across) if x.column_stride == 1 else (1, tile.lines)
+        stage = self._footprint.schedule.cta_tile[2]
+        depth = (self._place.first_k_tile + k_tile) * stage % tile.depth if tile.depth > stage else 0
+        return self._tensors[x].load_shared(x, (slot + tile.offset, *strides), self._region(x, line, depth))
 
     def _region(self, x: Access, line: Any, depth: Any) -> Region:
         """Of an operand's own lines by K: the lines that the thread has sums for, and its share of a stage."""

@@ -142,28 +142,6 @@ def promote(total: Tile, product: Tile, corner: tuple[int, int], scale: Tile, to
 
 def _issue(mma: Wgmma, registers: list[ir.Value], a: Tile, b: Tile, metadata: Tile | None) -> Pending:
     sums = _Sums(mma, registers, b)
-    import os
-
-    if metadata is not None and os.environ.get("V") == "R":
-        lane, t = lane_index(), mma.a
-        start = swizzled(a + (thread_index() // 32 % 4 * 16 + lane % 16) * t.swizzle + lane // 16 * 16, t.swizzle)
-        F = {}
-        for k in metadata.layout.columns:
-            for n, top in enumerate(mma.tops):
-                w = k // 2 % t.panel_width
-                F[n, k] = [
-                    Tile(U32, SCALAR, [x])
-                    for x in ptx(
-                        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{{out}}}, [{0}+{1}];",
-                        start ^ w * t.element_bytes,
-                        t.offset(top, k // 2 - w),
-                        returns=[WORD] * 4,
-                    )
-                ]
-        with sums.batch(metadata):
-            for (n, k), f in F.items():
-                sums.add(n, k, f)
-        return sums.pending
     with sums.batch(metadata):
         for k in range(0, mma.depth, mma.step) if metadata is None else metadata.layout.columns or ():
             for number, top in enumerate(mma.tops):

@@ -136,12 +136,16 @@ class CostModel:
             once = (waves == 1) | (BRIEF * readers <= slots)
             rate = np.where(once, rates.memory_once, rates.memory) + drift * np.log2(readers)
             rate += rates.overfetch * self._overfetch(work, side)
+            if self.demands.k_major[side]:
+                line = t.b_bytes / t.n if side else t.a_bytes / t.m
+                rate *= 1 + rates.short_lines * (CACHE_LINE / line - 1)
             moved += work.operands[side].bytes * rate
+        moved *= np.where(t.half_sm, rates.early_memory, 1) * (rates.decoded_memory if self.demands.decoded else 1)
         memory = moved / target.bandwidth * target.clock / (clusters * steps)
         products, epilogue = self._products(rates), self._epilogue(work, rates, store_alignment)
         # Blocks that split K take one tile each, so with half an SM, two waves run at once and hide each other's waits.
         paired = np.where(t.half_sm * (self._split * t.k_groups > 1) * (waves > 1), rates.early_pairing, 1)
-        products, epilogue, latency = products * paired, epilogue * paired, latency * paired
+        products, latency = products * paired, latency * paired
 
         def wave(active: Array) -> tuple[Array, list[Array]]:
             busy = active * size / target.sms
@@ -150,6 +154,7 @@ class CostModel:
             )
             costs = [products * (1 + rates.power * busy), fetch, latency, memory * active]
             mainloop = steps * overlap(costs, rates.sharpness)
+            mainloop += rates.last_products * products  # Nothing is left to fetch under the last stage's.
             turns = overlap([mainloop + rates.turn * epilogue, (mainloop + epilogue) / 2], 8)
             return np.where(t.ping_pong, turns, mainloop + epilogue), costs
 
@@ -173,7 +178,7 @@ class CostModel:
         read = t.m * t.n / (height * t.warp_n) * (height * kept + t.warp_n) * depth
         if not self._uses_wgmma:
             return multiply + rates.sync_shared_byte * read + rates.sync_step
-        shared, starved = rates.shared_byte * read, rates.starved * (t.stages == 2)
+        shared, starved = rates.shared_byte * read, rates.starved * multiply * (t.stages == 2)
         if demands.sparse:
             multiply, shared = (
                 multiply * rates.sparse_multiply,
@@ -234,6 +239,7 @@ class CostModel:
         exchange = (
             rates.exchange + rates.exchange_byte * 4 * t.m * t.n * t.k_groups + rates.exchange_block * self._split
         )
+        exchange *= rates.decoded_exchange if self.demands.decoded else 1
         return rates.tile + own + (self._split * t.k_groups > 1) * exchange
 
 

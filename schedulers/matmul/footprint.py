@@ -18,6 +18,7 @@ from fuser.ir.sparsity import Sparse24
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import Refusal, ceil_div, next_power_of_two, round_up
 from fuser.schedulers.matmul.schedule import MatmulSchedule
+from fuser.schedulers.segment import ALIGNMENT
 from fuser.schedulers.target import Target
 
 REGISTER_FILE = 65536
@@ -110,7 +111,16 @@ class ScaleTile:
     side: int
     lines: int
     groups: int
+    """TMA moves at least 16 bytes of a row, so these may reach over several stages."""
     offset: int
+
+    @property
+    def depth(self) -> int:
+        return self.groups * self.access.block[1]
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.access.column_stride == 1 and not self.access.is_tiled
 
     @property
     def bytes(self) -> int:
@@ -364,7 +374,9 @@ class Footprint(ABC):
         for side, own in zip(demands.sides, demands.factors, strict=True):
             for x in (x for x in own if x in demands.fed):
                 lines = round_up(self.result_tile[side], Tiling.tile[0] if x.is_tiled else 1)
-                tiles.append(ScaleTile(x, side, lines, self.schedule.cta_tile[2] // x.block[1], offset))
+                tile = ScaleTile(x, side, lines, self.schedule.cta_tile[2] // x.block[1], offset)
+                least = ALIGNMENT // x.dtype.itemsize if tile.is_row_major else 1
+                tiles.append(replace(tile, groups=max(tile.groups, least)))
                 offset += round_up(tiles[-1].bytes, SWIZZLE_BYTES)
         return tiles
 

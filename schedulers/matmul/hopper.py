@@ -119,6 +119,8 @@ class HopperFootprint(Footprint):
         least = max(64, 2 * self.demands.step)
         if s.k_groups > 1 and (self.demands.is_promoted or s.warp_tile[2] < least or s.warp_tile[2].bit_count() > 1):
             return f"consumers that divide K each need a power of two of it from {least}, and no FP8, not {s.warp_tile}"
+        if any(x.lines > 256 and not x.access.is_tiled for x in self.scale_tiles):
+            return f"TMA moves the scales of at most 256 lines at once, not of {self.result_tile}"
         if any(self.demands.factors) and (tile := self.consumer_tile)[0] not in (64, 128):
             return f"a consumer that scales its operands finishes 64 or 128 rows, not {tile[0]}"
         for side, factors in zip(self.demands.sides, self.demands.factors, strict=True):

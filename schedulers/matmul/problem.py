@@ -83,12 +83,16 @@ def factor_lines(segment: Segment, sides: Sequence[int]) -> list[dict[str, Windo
 
 
 def is_fed(segment: Segment, scales: Window) -> bool:
-    """Whether TMA can fetch scales: NVFP4's in whole tiles, or FP8's if they are group-major and aligned."""
+    """Whether TMA can fetch scales: NVFP4's in whole tiles, FP8's group-major ones, or a 4-bit format's aligned rows."""
+    block = scales.block(-2), scales.block(-1)
     if scales.pitch:  # Anything at all may lie in a tile's padding.
-        groups = ceil_div(scales.layout.shape[-1], scales.block(-1))
+        groups = ceil_div(scales.layout.shape[-1], block[1])
         return scales.buffer.alignment == ALIGNMENT and groups % Tiling.tile[1] == 0 and scales.strides[-1] == 1
-    is_group_major = scales.strides[-2] == 1 and scales.strides[-1] > 1 and scales.alignment(-2) == ALIGNMENT
-    return is_group_major and not is_decoded(segment) and (scales.block(-2), scales.block(-1)) == (1, PROMOTION_DEPTH)
+    contiguous = -1 if is_decoded(segment) else -2
+    is_aligned = (
+        all(scales.strides[-2:]) and scales.strides[contiguous] == 1 and scales.alignment(contiguous) == ALIGNMENT
+    )
+    return is_aligned and block[0] == 1 and (block[1] >= 32 if is_decoded(segment) else block[1] == PROMOTION_DEPTH)
 
 
 def refuse_operands(segment: Segment) -> Refusal | None:

@@ -10,10 +10,11 @@ class Rates:
     # Starting.
     launch: float = 11200
     cluster_launch: float = 450  # For each doubling of the cluster.
-    early_start: float = 1300  # What a block that keeps to half an SM saves by starting early,
-    early_fetch: float = 0.113  # and the share of its first bytes' time.
-    early_pairing: float = 0.821  # A multiple, where two such blocks share an SM.
-    crowding: float = 551  # What it loses in a cluster too large to be spread evenly.
+    early_start: float = 1230  # What a block that keeps to half an SM saves by starting early,
+    early_fetch: float = 0.0329  # and the share of its first bytes' time.
+    early_pairing: float = 0.325  # A multiple, where two such blocks share an SM.
+    early_memory: float = 1.11  # A multiple, for having only half as many bytes in flight.
+    crowding: float = 1340  # What it loses in a cluster too large to be spread evenly.
 
     # One stage's products.
     multiply: float = 1.04  # A multiple of the time at the peak rate.
@@ -22,21 +23,24 @@ class Rates:
     shallow: float = 0.0118  # What a ring of fewer than four stages adds.
     sync_shared_byte: float = 0.00695  # For each byte that ldmatrix reads.
     sync_step: float = 103
-    decode_4: float = 0.0417  # For each code of 4 bits, and of 8.
-    decode_8: float = 0.046
-    decode_step: float = 111
-    decode_alone: float = 0.638  # What a lone consumer adds to those. More of them hide each other's waits.
-    decode_latency: float = 236  # A step waits for the scales that the one before began to load.
-    decoded_multiply: float = 0.993
-    decode_sharpness: float = 3.6
-    promote: float = 0.00563  # For each FP8 sum that is added to its total, and for each wait before that.
-    promote_step: float = 208
-    promote_scale: float = 7  # For each scale that a thread loads.
-    promote_share: float = 0.18  # The share of all that which other consumers' products do not hide.
-    promote_sharpness: float = 4.65
-    sparse_multiply: float = 1.26
-    sparse_shared_byte: float = 0.00333  # For each byte that lands in shared memory, which is what bounds these.
-    starved: float = 418  # What a ring of two stages adds.
+    decode_4: float = 0.0289  # For each code of 4 bits, and of 8.
+    decode_8: float = 0.0619
+    decode_step: float = 85.2
+    decode_alone: float = 0.693  # What a lone consumer adds to those. More of them hide each other's waits.
+    decode_latency: float = 195  # A step waits for the scales that the one before began to load.
+    decoded_multiply: float = 0.845
+    decoded_memory: float = 1.28
+    decoded_exchange: float = 0.307
+    decode_sharpness: float = 1.87
+    promote: float = 0.00379  # For each FP8 sum that is added to its total, and for each wait before that.
+    promote_step: float = 104
+    promote_scale: float = 8.7  # For each scale that a thread loads.
+    promote_share: float = 0.687  # The share of all that which other consumers' products do not hide.
+    promote_sharpness: float = 4.51
+    sparse_multiply: float = 1.07
+    sparse_shared_byte: float = 0.00302  # For each byte that lands in shared memory, which is what bounds these.
+    starved: float = 0.471  # The share that a ring of two stages adds.
+    last_products: float = 1.46  # How many stages' products are not hidden behind loads.
 
     # One stage's operands.
     issue_byte: float = 0.0125  # For each byte that an SM fetches.
@@ -56,6 +60,7 @@ class Rates:
     # Memory, as multiples of the time at peak bandwidth.
     memory: float = 1.32
     memory_once: float = 1.2  # For an operand that is read once, and so pushes nothing out of L2.
+    short_lines: float = 0.141  # Added if a stage takes half a cache line of each row, and saved on more.
     memory_shared: float = 0.404  # Added for each doubling of the clusters that read it.
     memory_split: float = 0.302  # And again if they split K, in lines that are not whole cache lines.
     overfetch: float = 0.314  # For cache lines that two tiles both fetch.
@@ -81,18 +86,18 @@ class Rates:
     scattered: float = 27.9  # Moving an element by itself.
 
     # A GEMV.
-    gemv_launch: float = 12400
-    gemv_memory: float = 1.19
-    gemv_decode_4: float = 0.0137  # For each code of 4 bits, and of 8.
-    gemv_decode_8: float = 0.0151
-    gemv_multiply: float = 0.00068  # For each weight and each token that the tensor cores have room for.
-    gemv_step: float = 13
-    gemv_alone: float = 12.2  # What a lone warp adds to those.
-    gemv_weights: float = 30.8  # For a warp's loads of 64 bytes of each of a tile's rows,
-    gemv_token: float = 2.11  # and for each load of each token's activations.
-    gemv_tile: float = 280
-    gemv_latency: float = 771  # For each step.
-    gemv_sharpness: float = 2.75
+    gemv_launch: float = 11800
+    gemv_memory: float = 1.13
+    gemv_decode_4: float = 0.00698  # For each code of 4 bits, and of 8.
+    gemv_decode_8: float = 0.0297
+    gemv_multiply: float = 0.000385  # For each weight and each token that the tensor cores have room for.
+    gemv_step: float = 5.85
+    gemv_alone: float = 11.8  # What a lone warp adds to those.
+    gemv_weights: float = 62.8  # For a warp's loads of 64 bytes of each of a tile's rows,
+    gemv_token: float = 2.1  # and for each load of each token's activations.
+    gemv_tile: float = 2240
+    gemv_latency: float = 560  # For each step.
+    gemv_sharpness: float = 2.19
 
     # The exponents of the norms that combine overlapping costs. Infinity would take their maximum.
     sharpness: float = 10.9

@@ -54,6 +54,21 @@ def test_pinned_schedules(device, format, schedule):
     )
 
 
+@pytest.mark.parametrize("format", [UInt4(), UInt4(256), MXFP4(), Int8((1, 64))], ids=repr)
+@pytest.mark.parametrize(
+    "schedule",
+    [MatmulSchedule((64, 16, 512), (64, 16, 256), split_k=3), MatmulSchedule((192, 48, 64), (64, 48, 64), split_k=1)],
+    ids=repr,
+)
+def test_aligned_scales_come_through_the_ring(device, format, schedule):
+    def narrowed(x, w):
+        return F.linear(x, w[:, :1792])
+
+    args = randn(device, 21, 1792, dtype=torch.bfloat16), quantized(device, format, 200, 2048)
+    assert fuser.jit(narrowed, schedule=schedule).plan(*args).kernels[0].step.design.footprint.scale_tiles
+    check_close(narrowed, *args, schedule=schedule)
+
+
 @pytest.mark.parametrize("format", [UInt4(8), MXFP4(256), NVFP4(), Int8((1, 64))], ids=repr)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 17, 249), (130, 19, 16), (5, 1, 1), (0, 8, 32), (2, 8, 0)])
 def test_odd_sizes(device, format, m, n, k):
