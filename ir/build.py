@@ -96,7 +96,7 @@ def detach(x: Node) -> Node:
 
 
 def fused_multiply_sum(a: Node, b: Node, axes: Iterable[int], dtype: torch.dtype | None = None) -> Node:
-    """The sum of `a * b` over `axes`. It is int32 for int8, and fp32 for narrow floats unless `dtype` says otherwise."""
+    """The sum of `a * b` over `axes`. It is int32 for int8, and fp32 for narrow floats unless `dtype` is given."""
     op = MultiplySum(tuple(sorted(find_axis(axis, a) for axis in axes)), dtype or sum_dtype(a.dtype))
     return Node(op, a, b)
 

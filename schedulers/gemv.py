@@ -122,7 +122,7 @@ class ScheduledGemv:
         return (
             f"{kind} batch {self.problem.batch}, M {m}, N {width}, K {k}",
             f"the best of {len(self.candidates)} schedules: about {best.microseconds:.1f} us, bound by {best.bound}",
-            f"{self.tile_counts[-2]} blocks share {self.tiles} tiles of {design.schedule.rows} rows, of {self.steps} steps each",
+            f"{self.tile_counts[-2]} blocks share {self.tiles} tiles of {self.steps} steps each",
         )
 
     def _partition(self, design: GemvDesign) -> tuple[int, int, tuple[int, ...]]:

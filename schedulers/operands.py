@@ -25,8 +25,8 @@ from fuser.schedulers.windows import storage_of, window_in_space
 def reads_parts(matmul: Node, target: Target, decoded: MutableMapping[Op, str]) -> tuple[bool, bool]:
     """Whether each operand stays encoded. Those in `decoded` do not, and any others that do not are added to it.
 
-    Two 8-bit operands go to the tensor cores as they are. Otherwise the kernel reads the parts of the weight: the sparse
-    operand, or else the larger one.
+    Two 8-bit operands go to the tensor cores as they are. Otherwise the kernel reads the parts of the weight: the
+    sparse operand, or else the larger one.
     """
     if not all(x.numel for x in matmul.inputs):
         return False, False

@@ -26,7 +26,7 @@ def chosen(*args, **kwargs):
 @settings(max_examples=150)
 @given(sizes(20_000), sizes(20_000), sizes(20_000), layouts, st.sampled_from(list(TARGETS.values())))
 def test_every_chosen_schedule_fits_its_target(m, n, k, layout, target):
-    kernel = plan(m, n, k, layout, target=target).kernels[-1]
+    kernel = plan(m, n, k, layout, MatmulSchedule(), target).kernels[-1]
     schedule, (grid, block, shared_bytes) = kernel.schedule, kernel.launch.geometry
     assert len(schedule.pinned()) == len(dataclasses.fields(schedule))
     assert schedule.instruction_tile[0] == (64 if target.is_hopper else 16)
@@ -76,7 +76,7 @@ def test_tiles_are_fitted_to_whole_waves(m, n):
 
 def test_decisions_follow_the_problem():
     assert chosen(256, 256, 16384).split_k > 1
-    assert chosen(8, 14336, 4096).swap
+    assert chosen(8, 14336, 4096, schedule=MatmulSchedule()).swap
     assert chosen(8192, 3072, 768, function=lambda a, b: F.gelu(a @ b)).ping_pong
 
 

@@ -36,7 +36,7 @@ _SPELLINGS: dict[str, Callable[..., Value]] = {
 
 @dataclass(frozen=True)
 class Body:
-    """A function from one tile for each of `inputs` to one for each result. It gets None for an input that is absent."""
+    """A function from one tile for each of `inputs` to one for each result. It gets None for an absent input."""
 
     k: Builder
     function: Value

@@ -138,7 +138,7 @@ def post_sums(address: Tile, sums: Tile) -> None:
 
 @primitive
 def gather_sums(address: Tile, format: Format, layout: Layout, blocks: int, warps: int, apart: int) -> Tile:
-    """Add up what the same lane has posted in `warps` places `apart`, in each block of the cluster, in a fixed order."""
+    """Add up what the same lane has posted in `warps` places `apart`, in each block of a cluster, in a fixed order."""
     own = address + lane_index() * 16
     remote = "mapa.shared::cluster.u32 {out}, {0}, {1};"
     starts = [Tile.from_ptx(remote, own, rank) for rank in range(blocks)] if blocks > 1 else [own]

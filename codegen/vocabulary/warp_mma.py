@@ -38,7 +38,7 @@ def zeros(format: Format, layout: Layout) -> Tile:
 
 @primitive
 def read_fragments(mma: Mma, slot: Tile, corner: tuple[Tile, Tile], k: int) -> Tile:
-    """The operands for 32 bytes of K: four registers for every 16 rows of A from `corner`, then likewise for B's columns."""
+    """The operands for 32 bytes of K: four registers for every 16 rows of A from `corner`, then likewise for B."""
     lane, words = lane_index(), []
     for part in mma.parts:
         tile = part.tile
@@ -104,6 +104,7 @@ def _multiply(
 ) -> None:
     """One instruction, on the sums that `held` has for two rows and for two columns from `left`."""
     own, sums = [(row, left + column) for row in rows for column in (0, 1)], format.sums
-    name = f"mma.sync.aligned.m16n8k{32 // format.bytes}.row.col.{sums.suffix}.{format.suffix}.{format.suffix}.{sums.suffix}"
+    types = ".".join(x.suffix for x in (sums, format, format, sums))
+    name = f"mma.sync.aligned.m16n8k{32 // format.bytes}.row.col.{types}"
     text, tied = name + " {{{out}}}, {{{0}}}, {{{1}}}, {{{out}}};", [held[at] for at in own]
     held.update(zip(own, ptx(text, a, b, returns=[element_type(sums)] * 4, tied=tied), strict=True))

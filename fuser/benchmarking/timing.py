@@ -39,7 +39,7 @@ def race(
     device: torch.device | None = None,
     dirty: bool = True,
 ) -> dict[Name, float]:
-    """The median GPU time of each contender, in seconds, between CUDA events. L2 starts full of other data, written if `dirty`."""
+    """Each contender's median GPU time, in seconds. L2 starts full of other data, written if `dirty`."""
     if rounds < 1:
         raise ArgumentError(f"`rounds` must be at least 1, not {rounds}")
     with torch.cuda.device(require_gpu(device)):

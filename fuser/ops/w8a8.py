@@ -36,7 +36,8 @@ def gemm_w8a8(
     """`alpha * token_scale * channel_scale * (input @ weight.T) + bias + beta * out`, for int8 [..., K] and [N, K].
 
     Sums are exact, and are scaled in fp32 and rounded once: to float16, unless `out` or `out_dtype` says bfloat16.
-    `token_scale` is [...] or [..., 1], `channel_scale` [N] or [N, 1], and `bias` [N]. `out` is only read if `beta` is not 0.
+    `token_scale` is [...] or [..., 1], `channel_scale` [N] or [N, 1], and `bias` [N].
+    `out` is only read if `beta` is not 0.
     """
     alpha = float(alpha) if type(alpha) is int else alpha
     factor = None if beta == 0 else float(beta)

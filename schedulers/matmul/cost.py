@@ -140,20 +140,20 @@ class CostModel:
                 line = t.b_bytes / t.n if side else t.a_bytes / t.m
                 rate *= 1 + rates.short_lines * (CACHE_LINE / line - 1)
             moved += work.operands[side].bytes * rate
-        moved *= np.where(t.half_sm, rates.early_memory, 1) * (rates.decoded_memory if self.demands.decoded else 1)
+        moved *= np.where(t.half_sm, rates.early_memory, 1)
         memory = moved / target.bandwidth * target.clock / (clusters * steps)
-        products, epilogue = self._products(rates), self._epilogue(work, rates, store_alignment)
-        # Blocks that split K take one tile each, so with half an SM, two waves run at once and hide each other's waits.
-        paired = np.where(t.half_sm * (self._split * t.k_groups > 1) * (waves > 1), rates.early_pairing, 1)
-        products, latency = products * paired, latency * paired
+        # Blocks that divide K take one tile each, so with half an SM two waves run at once and hide their waits.
+        together = 1 + t.half_sm * (self._split * t.k_groups > 1) * (waves > 1)
+        products, epilogue = self._products(rates, together), self._epilogue(work, rates, store_alignment)
+        sharpness = rates.decoded_sharpness if self.demands.decoded else rates.sharpness
 
         def wave(active: Array) -> tuple[Array, list[Array]]:
             busy = active * size / target.sms
             fetch = overlap(
                 [issued, rates.l2_byte * CALIBRATED_SMS * busy**rates.l2_crowding * served], rates.fetch_sharpness
             )
-            costs = [products * (1 + rates.power * busy), fetch, latency, memory * active]
-            mainloop = steps * overlap(costs, rates.sharpness)
+            costs = [products * (1 + rates.power * busy), fetch, latency / together, memory * active]
+            mainloop = steps * overlap(costs, sharpness)
             mainloop += rates.last_products * products  # Nothing is left to fetch under the last stage's.
             turns = overlap([mainloop + rates.turn * epilogue, (mainloop + epilogue) / 2], 8)
             return np.where(t.ping_pong, turns, mainloop + epilogue), costs
@@ -162,14 +162,15 @@ class CostModel:
         (full_wave, costs), (last_wave, _) = wave(np.minimum(clusters, slots)), wave(last)
         tail = t.ping_pong * rates.last_turn * epilogue + rates.drain_byte * result_bytes * last / clusters
         clocks = rates.launch + rates.cluster_launch * np.log2(size) + (waves - 1) * full_wave + last_wave + tail
-        # Such a kernel usually follows another like it, under which it starts and has its first stages fetched.
+        clocks += rates.restart * (np.ceil(waves / together) - 1) * (self._split * t.k_groups > 1)
+        # A kernel that keeps to half an SM usually starts, and fetches its first stages, under another like it.
         early = np.minimum(WARM_BYTES / t.a_bytes, steps) * memory * np.minimum(clusters, slots)
         busy = np.minimum(clusters, slots) * size / target.sms
         clocks -= t.half_sm * (rates.early_start * busy**2 + rates.early_fetch * early)
         clocks += t.half_sm * rates.crowding * (size > 2)
         return clocks / target.clock * 1e6, np.argmax(costs, axis=0)
 
-    def _products(self, rates: Rates) -> Array:
+    def _products(self, rates: Rates, together: Array) -> Array:
         """One stage's products. Each instruction's worth of rows reads itself and all of its consumer's columns."""
         t, demands = self._tiles, self.demands
         depth, kept = t.k * demands.dtype.itemsize, 0.5 if demands.sparse else 1
@@ -186,8 +187,9 @@ class CostModel:
             )
         if demands.decoded:  # Consumers take turns at decoding, and each waits for its own products too.
             decode = (rates.decode_4 if demands.bits[0] == 4 else rates.decode_8) * t.m * t.k * kept
-            decode = (decode + rates.decode_step * t.consumers) * (1 + rates.decode_alone / t.consumers)
-            costs = [multiply * rates.decoded_multiply, decode, rates.decode_latency * any(demands.factors)]
+            decode = (decode + rates.decode_step * t.consumers) * (1 + rates.decode_alone / (t.consumers * together))
+            loads_scales = len(demands.fed) < sum(map(len, demands.factors))
+            costs = [multiply * rates.decoded_multiply, decode, rates.decode_latency * loads_scales]
             return overlap(costs, rates.decode_sharpness) + starved
         if demands.is_promoted:  # Each consumer adds up its products while the others' are made.
             adding = rates.promote * t.m * t.n + rates.promote_step * t.m / 64

@@ -83,7 +83,7 @@ def factor_lines(segment: Segment, sides: Sequence[int]) -> list[dict[str, Windo
 
 
 def is_fed(segment: Segment, scales: Window) -> bool:
-    """Whether TMA can fetch scales: NVFP4's in whole tiles, FP8's group-major ones, or a 4-bit format's aligned rows."""
+    """Whether TMA can fetch scales: NVFP4's in whole tiles, FP8's group-major ones, or a weight's aligned rows."""
     block = scales.block(-2), scales.block(-1)
     if scales.pitch:  # Anything at all may lie in a tile's padding.
         groups = ceil_div(scales.layout.shape[-1], block[1])

@@ -12,7 +12,7 @@ M, N, K = 72, 88, 64
 
 
 def fused(function, *args, **options):
-    return check(function, *args, kernels=["matmul"], **options)
+    return check(function, *args, kernels=["matmul"], **{"schedule": fuser.MatmulSchedule()} | options)
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def test_a_norm_after_a_matmul_reads_one_16_bit_tensor(device):
     def layer(x, w, residual):
         return F.layer_norm(x @ w.T + residual, (512,))
 
-    args = small_integers(device, 9, 32), small_integers(device, 512, 32), small_integers(device, 9, 512)
+    args = small_integers(device, 19, 32), small_integers(device, 512, 32), small_integers(device, 19, 512)
     check(layer, *args, kernels=["matmul", "reduction"], atol=2e-3, rtol=2e-3)
     first = fuser.jit(layer).plan(*args).kernels[0]
     assert [window.buffer.dtype for window in first.segment.writes.values()] == [torch.float16]
