@@ -1,9 +1,18 @@
 """fuser turns a few lines of PyTorch into scheduled numba.cuda kernels."""
 
-from fuser import ir, ops, schedulers
+from fuser import ir, nn, ops, schedulers
 from fuser.benchmarking.report import Benchmark, benchmark
 from fuser.benchmarking.sweeping import Sweep, sweep
-from fuser.ir.errors import ArgumentError, CompileError, FuserError, IRError, LaunchError, ScheduleError, TraceError
+from fuser.ir.errors import (
+    ArgumentError,
+    CheckpointError,
+    CompileError,
+    FuserError,
+    IRError,
+    LaunchError,
+    ScheduleError,
+    TraceError,
+)
 from fuser.ir.quantization import FP8, MXFP4, NVFP4, Int8, UInt4
 from fuser.ir.sparsity import Sparse24
 from fuser.jitted import Jitted, jit
@@ -20,6 +29,7 @@ __all__ = [
     "NVFP4",
     "ArgumentError",
     "Benchmark",
+    "CheckpointError",
     "CompileError",
     "FuserError",
     "GemvSchedule",
@@ -45,6 +55,7 @@ __all__ = [
     "fused_multiply_sum",
     "ir",
     "jit",
+    "nn",
     "ops",
     "quantize",
     "schedulers",

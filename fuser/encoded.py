@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from fuser.ir import Node, build
 from fuser.ir.dtypes import FP8S
-from fuser.ir.errors import ArgumentError
+from fuser.ir.errors import ArgumentError, TraceError
 from fuser.ir.node import Shape, Strided
 from fuser.ir.quantization import Parts, QuantizedFormat, dequantize
 
@@ -28,6 +28,15 @@ class Encoded(torch.Tensor):
     @property
     def codes(self) -> torch.Tensor:
         return self.parts["codes"]
+
+    @property
+    def column_order(self) -> torch.Tensor | None:
+        """Which of the tensor's columns each column of the other parts is, if they are not in their own order."""
+        return self.parts.get("column_order")
+
+    def as_stored(self) -> Encoded:
+        """The same parts, as a tensor whose columns are in the order that they are stored in."""
+        return self.encoding.wrap({name: x for name, x in self.parts.items() if name != "column_order"})
 
     def __tensor_flatten__(self) -> tuple[list[str], Encoding]:
         return list(self.parts), self.encoding
@@ -71,6 +80,10 @@ class Encoding:
         return tensor
 
     def decode(self, parts: dict[str, Node]) -> Node:
+        if "column_order" in parts:
+            raise TraceError(
+                "a fusion cannot reorder columns; pass `weight.as_stored()` and `input[..., weight.column_order]`"
+            )
         node = dequantize(self.format, Parts(**parts), self.shape, self.dtype)
         return build.permute(node, _swapped(tuple(range(node.ndim)))) if self.transposed else node
 
@@ -79,6 +92,10 @@ class Encoding:
 
     def __str__(self) -> str:
         return f"{self.format} for {self.dtype} {list(self.shape)}{', transposed' * self.transposed}"
+
+
+def is_reordered(x: object) -> TypeGuard[Encoded]:
+    return isinstance(x, Encoded) and "column_order" in x.parts
 
 
 def plain_parts(given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -21,6 +21,10 @@ class ScheduleError(FuserError):
     """No legal schedule satisfies the pinned fields on this target."""
 
 
+class CheckpointError(FuserError):
+    """A checkpoint cannot be read or written, or does not fit the model."""
+
+
 class CompileError(FuserError):
     """The toolchain rejected a kernel."""
 

@@ -33,6 +33,7 @@ class Parts(NamedTuple, Generic[T]):
     zero: T | None = None
     tensor_scale: T | None = None
     metadata: T | None = None
+    column_order: T | None = None
 
     def present(self) -> dict[str, T]:
         return {name: part for name, part in self._asdict().items() if part is not None}
@@ -126,6 +127,11 @@ class FP8(Scaled):
     def code_dtype(self) -> torch.dtype:
         return self.dtype
 
+    @property
+    def is_group_major(self) -> bool:
+        """Whether scales are written with `group_major_strides`."""
+        return self.block[0] == 1 and self.block[1] > 1
+
     def encode(self, x: Node, dtype: torch.dtype, tensor_scale: Node | None, random: Node | None) -> Parts[Node]:
         block, largest = self.block_of(x.shape), torch.finfo(self.dtype).max
         if tensor_scale:
@@ -135,8 +141,8 @@ class FP8(Scaled):
             peak = elementwise("fmax", _peak("fmax", x, block), 1e-8)
             scale = elementwise("div", peak, largest)
             scaled = elementwise("mul", x, spread(elementwise("div", largest, peak), block, x.shape))
-        in_groups = self.block[0] == 1 and self.block[1] > 1
-        return Parts(_row_major(cast(scaled, self.dtype)), _group_major(scale) if in_groups else _row_major(scale))
+        stored = Node(Copy(True, group_major_strides(scale.shape)), scale) if self.is_group_major else _row_major(scale)
+        return Parts(_row_major(cast(scaled, self.dtype)), stored)
 
 
 @dataclass(frozen=True)
@@ -306,7 +312,7 @@ class Dequantize(Op):
         return self.shape, self.dtype
 
     def parts(self, inputs: Sequence[T]) -> Parts[T]:
-        return Parts(**dict(zip(self.format.specs(_as_matrix(self.shape)).present(), inputs, strict=True)))
+        return Parts(**dict(zip(part_names(self.format, self.shape), inputs, strict=True)))
 
     def expanded(self, *inputs: Node) -> Node:
         shape = _as_matrix(self.shape)
@@ -346,6 +352,10 @@ def quantize(
 def dequantize(format: QuantizedFormat, parts: Parts[Node], shape: Sequence[int], dtype: torch.dtype) -> Node:
     check_parts(format, parts, tuple(shape), dtype)
     return Node(Dequantize(format, tuple(shape), dtype), *parts.present().values())
+
+
+def part_names(format: QuantizedFormat, shape: Shape) -> list[str]:
+    return list(format.specs(_as_matrix(shape)).present())
 
 
 def check_parts(
@@ -433,7 +443,7 @@ def _row_major(x: Node) -> Node:
     return build.copy(x, contiguous=True)
 
 
-def _group_major(scale: Node) -> Node:
+def group_major_strides(shape: Shape) -> tuple[int, ...]:
     """All rows' scales for one group lie together, from a multiple of 16 bytes, so that TMA can fetch them."""
-    pitch = -(-max(1, math.prod(scale.shape[:-1])) // 4) * 4
-    return Node(Copy(True, (*Strided.dense(scale.shape[:-1]).strides, pitch)), scale)
+    pitch = -(-max(1, math.prod(shape[:-1])) // 4) * 4
+    return *Strided.dense(shape[:-1]).strides, pitch

@@ -87,10 +87,10 @@ class Sparse24(QuantizedFormat):
 
     @property
     def logical_dtypes(self) -> tuple[torch.dtype, ...]:
-        """Plain values stand for themselves, except that autocast may narrow fp32."""
-        if self.values or self.code_dtype is None:
+        """Plain values stand for themselves, except that fp32 ones may be narrowed, and 16-bit ones widened."""
+        if self.values or self.code_dtype is None or self.code_dtype == torch.float32:
             return LOGICAL_DTYPES
-        return (self.code_dtype, *HALF) if self.code_dtype == torch.float32 else (self.code_dtype,)
+        return (self.code_dtype, torch.float32) if self.code_dtype in HALF else (self.code_dtype,)
 
     def values_shape(self, shape: Shape, transposed: bool = False) -> Shape:
         rows, kept = shape[0], shape[1] // 2

@@ -126,7 +126,7 @@ VALUES, METADATA = compress_sm90(A, 64)
         (lambda: SparseTensor(VALUES, METADATA, 128), IRError, r"`metadata` .* must have shape \[64, 32\]"),
         (lambda: SparseTensor(VALUES, METADATA.int(), 64), IRError, "`metadata` .* must be uint8"),
         (lambda: SparseTensor(VALUES, METADATA.T.contiguous().T, 64), ArgumentError, "must be contiguous"),
-        (lambda: SparseTensor(VALUES, METADATA, 64, dtype=torch.float32), IRError, "stands for float16, not float32"),
+        (lambda: SparseTensor(VALUES, METADATA, 64, dtype=torch.bfloat16), IRError, "float32, not bfloat16"),
         (lambda: SparseTensor(VALUES, METADATA, 64, scale=A), IRError, "has no `scale`"),
         (lambda: SparseTensor(VALUES, METADATA, 64, quantized=Int8()), IRError, "are int8, not float16"),
     ],
