@@ -20,6 +20,8 @@ class Encoded(torch.Tensor):
 
     encoding: Encoding
     parts: dict[str, torch.Tensor]
+    is_slice = False
+    """Whether it is a copy of a slice, which torch would have made a view."""
 
     @property
     def format(self) -> QuantizedFormat:
@@ -96,6 +98,11 @@ class Encoding:
 
 def is_reordered(x: object) -> TypeGuard[Encoded]:
     return isinstance(x, Encoded) and "column_order" in x.parts
+
+
+def require_writable(x: Encoded) -> None:
+    if x.is_slice:
+        raise ArgumentError(f"a slice of a {type(x).__name__} is a copy, so a write to it would not reach the whole")
 
 
 def plain_parts(given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -58,13 +58,19 @@ def _view(x: Encoded, shape: Sequence[int]) -> Any:
     return x.encoding.wrap(x.parts) if tuple(shape) == x.shape else NotImplemented
 
 
+def _piece(x: Encoded, dim: int, start: int, stop: int) -> Encoded:
+    piece = window(x, dim, start, stop)
+    piece.is_slice = True
+    return piece
+
+
 def _slice(x: Encoded, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
     kept = range(x.shape[dim])[start:end:step]
     if len(kept) == x.shape[dim]:
         return x.encoding.wrap(x.parts)
     if not kept or step != 1 or not can_cut(x, dim, [kept.start, kept.stop % x.shape[dim]]):
         return NotImplemented
-    return window(x, dim, kept.start, kept.stop)
+    return _piece(x, dim, kept.start, kept.stop)
 
 
 def _split(x: Encoded, size: int, dim: int = 0) -> Any:
@@ -74,7 +80,7 @@ def _split(x: Encoded, size: int, dim: int = 0) -> Any:
         return [x.encoding.wrap(x.parts)]
     if size <= 0 or not can_cut(x, dim, [size, extent]):
         return NotImplemented
-    return [window(x, dim, start, stop) for start, stop in pairwise([*range(0, extent, size), extent])]
+    return [_piece(x, dim, start, stop) for start, stop in pairwise([*range(0, extent, size), extent])]
 
 
 def _pad(x: Encoded, pad: Sequence[int], value: float = 0) -> Any:

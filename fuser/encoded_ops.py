@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fuser.encoded import Encoded, is_reordered
+from fuser.encoded import Encoded, is_reordered, require_writable
 from fuser.encoded_copies import COPIES
 from fuser.ir.errors import ArgumentError
 from fuser.jitted import jit
@@ -57,6 +57,7 @@ def matmul(input: torch.Tensor, other: torch.Tensor, **options: Any) -> torch.Te
 
 def overwrite(destination: Encoded, source: Encoded) -> None:
     """Copy part for part. It works inside a fusion too."""
+    require_writable(destination)
     if not isinstance(source, Encoded) or source.encoding != destination.encoding:
         given = source.encoding if isinstance(source, Encoded) else f"plain values; use {destination.format.writer}"
         raise ArgumentError(f"a tensor in {destination.encoding} cannot be overwritten with {given}")

@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 from fuser import encoded_ops
-from fuser.encoded import Encoded, Encoding, checked_shape, plain_parts
+from fuser.encoded import Encoded, Encoding, checked_shape, plain_parts, require_writable
 from fuser.ir.errors import ArgumentError
 from fuser.ir.quantization import FP8, MXFP4, NVFP4, Grouped, Int8, Parts, QuantizedFormat, UInt4, check_parts
 from fuser.jitted import Jitted
@@ -90,6 +90,8 @@ def quantize(
         raise ArgumentError(f"quantize takes a tensor, not {type(x).__name__}")
     if out is not None and not isinstance(out, QuantizedTensor):
         raise ArgumentError(f"`out` must be a QuantizedTensor, not {type(out).__name__}")
+    if out is not None:
+        require_writable(out)
     result = _fused(x, format, tensor_scale, random_bits, out)
     return result if out is None else out
 

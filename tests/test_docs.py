@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
     "page",
     [
         "README.md",
-        *(f"docs/{name}.md" for name in ("guide", "ir", "quantization", "scheduling", "sparsity", "testing")),
+        *(f"docs/{name}.md" for name in ("guide", "ir", "models", "quantization", "scheduling", "sparsity", "testing")),
     ],
 )
 def test_examples(page, tmp_path, monkeypatch):

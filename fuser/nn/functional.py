@@ -27,7 +27,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None, activations: Quan
         raise ArgumentError(f"`input` must have {len(order)} features, but has shape {list(input.shape)}")
     output = quantized_linear(input if order is None else input.index_select(-1, order), weight, bias, activations)
     if activations is not None and input.requires_grad and torch.is_grad_enabled():
-        return _StraightThrough.apply(output, input, weight)
+        return _StraightThrough.apply(output, input, weight.detach())  # `module.to` cannot swap a saved parameter.
     return output
 
 

@@ -28,13 +28,13 @@ def with_gradients(model, x):
 
 
 def on_each_rank(rank, folder):
-    from torch.distributed.tensor import Replicate, init_device_mesh
+    from torch.distributed.tensor import DeviceMesh, Replicate
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     torch.set_num_threads(1)
     store = dist.FileStore(str(folder / "store"), 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60))
-    mesh, plan = init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    mesh, plan = DeviceMesh.from_group(dist.group.WORLD, "cpu"), {"0": ColwiseParallel(), "2": RowwiseParallel()}
     x = torch.randn(2, 3, 64, generator=torch.Generator().manual_seed(0))
 
     for weights, activations in RECIPES.values():

@@ -106,7 +106,9 @@ def test_ties():
 
 def test_gradients_pass_straight_through_quantized_activations():
     layer, x = mlp(Int8(), Int8(), dtype=torch.float32)[0], torch.randn(2, 3, 160, requires_grad=True)
-    layer(x).mul_(2).sum().backward()
+    y = layer(x)
+    layer.cpu()
+    y.mul_(2).sum().backward()
     torch.testing.assert_close(x.grad, 2 * layer.weight.sum(0).expand_as(x))
     assert layer.bias.grad.unique().tolist() == [12]
 

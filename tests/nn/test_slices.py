@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import fuser
 from fuser import FP8, NVFP4, Int8, Sparse24, UInt4
 from fuser.encoded import Encoded
 from tests.helpers import assert_same_bits
@@ -41,3 +42,11 @@ def test_halves_of_a_width_that_groups_do_not_divide(format, stays):
     halves = w.chunk(2, 1)
     assert [isinstance(half, Encoded) for half in halves] == [stays, stays]
     assert torch.equal(torch.cat(halves, 1), w.dequantize())
+
+
+def test_a_write_to_a_slice_is_refused_rather_than_lost():
+    w = encode(torch.randn(8, 32), Int8())
+    for write in (lambda: w[:4].copy_(w[4:]), lambda: fuser.quantize(torch.randn(4, 32), Int8(), out=w.chunk(2)[0])):
+        with pytest.raises(fuser.ArgumentError, match="slice of a QuantizedTensor is a copy"):
+            write()
+    assert torch.equal(w[:4].clone().copy_(w[4:]), w[4:])
