@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from fuser.ir import Node, build
 from fuser.ir.dtypes import FP8S
-from fuser.ir.errors import ArgumentError
+from fuser.ir.errors import ArgumentError, TraceError
 from fuser.ir.node import Shape, Strided
 from fuser.ir.quantization import Parts, QuantizedFormat, dequantize
 
@@ -20,6 +20,8 @@ class Encoded(torch.Tensor):
 
     encoding: Encoding
     parts: dict[str, torch.Tensor]
+    is_slice = False
+    """Whether it is a copy of a slice, which torch would have made a view."""
 
     @property
     def format(self) -> QuantizedFormat:
@@ -28,6 +30,15 @@ class Encoded(torch.Tensor):
     @property
     def codes(self) -> torch.Tensor:
         return self.parts["codes"]
+
+    @property
+    def column_order(self) -> torch.Tensor | None:
+        """Which of the tensor's columns each column of the other parts is, if they are not in their own order."""
+        return self.parts.get("column_order")
+
+    def as_stored(self) -> Encoded:
+        """The same parts, as a tensor whose columns are in the order that they are stored in."""
+        return self.encoding.wrap({name: x for name, x in self.parts.items() if name != "column_order"})
 
     def __tensor_flatten__(self) -> tuple[list[str], Encoding]:
         return list(self.parts), self.encoding
@@ -71,6 +82,10 @@ class Encoding:
         return tensor
 
     def decode(self, parts: dict[str, Node]) -> Node:
+        if "column_order" in parts:
+            raise TraceError(
+                "a fusion cannot reorder columns; pass `weight.as_stored()` and `input[..., weight.column_order]`"
+            )
         node = dequantize(self.format, Parts(**parts), self.shape, self.dtype)
         return build.permute(node, _swapped(tuple(range(node.ndim)))) if self.transposed else node
 
@@ -79,6 +94,15 @@ class Encoding:
 
     def __str__(self) -> str:
         return f"{self.format} for {self.dtype} {list(self.shape)}{', transposed' * self.transposed}"
+
+
+def is_reordered(x: object) -> TypeGuard[Encoded]:
+    return isinstance(x, Encoded) and "column_order" in x.parts
+
+
+def require_writable(x: Encoded) -> None:
+    if x.is_slice:
+        raise ArgumentError(f"a slice of a {type(x).__name__} is a copy, so a write to it would not reach the whole")
 
 
 def plain_parts(given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
