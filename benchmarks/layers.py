@@ -11,6 +11,8 @@ from torch import Tensor
 import fuser
 from benchmarks.harness import Row, copies, in_memory, replayed
 from fuser import FP8, MXFP4, NVFP4, Int8, UInt4
+from fuser.encoded import Encoded
+from fuser.encoded_ops import dequantize
 from fuser.ir.quantization import QuantizedFormat
 
 SIZES = (4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)
@@ -71,6 +73,10 @@ def _weight(kind: Kind, n: int, k: int, device: str) -> Any:
     return fuser.sparsify(w, prune=True) if kind.is_sparse else w
 
 
+def _values(x: Tensor) -> Tensor:
+    return (dequantize(x) if isinstance(x, Encoded) else x).float()
+
+
 def timed(
     x: Tensor, w: Tensor, contenders: Mapping[Any, Contender], loose: Sequence[str] = (), rounds: int = 15
 ) -> dict[Any, float]:
@@ -78,7 +84,7 @@ def timed(
 
     Those that are `loose` quantize the weight for themselves, so they only agree roughly.
     """
-    expected = x.float() @ w.float().T
+    expected = _values(x) @ _values(w).T
     for name, (function, args) in contenders.items():
         error = ((function(*args) - expected).norm() / expected.norm()).item()
         if not error < (0.25 if name in loose else 8e-3):

@@ -81,3 +81,18 @@ def test_any_name_stays_a_name(device, name):
     fusion.add_output(fuser.ir.elementwise("add", product, c))
     a, b, c = (small_integers(device, 16, 16) for _ in range(3))
     assert torch.equal(fuser.jit(fusion)(a, b, c), (a @ b.T + c).float())
+
+
+@pytest.mark.parametrize("shape", [(2**32 + 256,), (2**31 + 5, 16), (3, 2**32)], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + 1,
+        lambda x: (x.sum(0), x.amax(-1)),
+        lambda x: x.softmax(-1),
+        lambda x: fuser.quantize(x, fuser.FP8()).dequantize(),
+        lambda x: fuser.quantize(x, fuser.UInt4()),
+    ],
+)
+def test_kernels_with_64_bit_indices_compile(function, shape):
+    assert all(kernel.resources.registers for kernel in fuser.jit(function).plan(meta(*shape)).kernels)

@@ -154,6 +154,8 @@ def test_16_bit_results_are_not_rounded_on_the_way():
 
 @pytest.mark.parametrize("op", [op for op in OVER_AXES + OVER_ONE_AXIS if op.__name__[:3] not in ("any", "all", "arg")])
 def test_gradients_of_reductions(op):
+    if op.__name__ == "aminmax" and torch.__version__ < "2.12":
+        pytest.skip("this torch has no derivative of aminmax to compare with")
     gradients_agree(lambda x: [op(x, dim=0), op(x, dim=-1)], torch.randn(5, 6, requires_grad=True))
 
 

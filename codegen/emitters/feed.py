@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fuser.codegen import vocabulary as v
@@ -32,8 +32,11 @@ class SmallFeed:
     tensor_map: Value
     corner: Callable[[Value], Sequence[Value]]
     """Of the box for the n-th stage."""
+    is_reread: bool = False
+    """Whether later stages need the same cache lines, which must then stay in L2."""
 
     def load(self, k_tile: Value, slot: Value, landed: Value, policy: Value) -> None:
+        policy = v.l2_policy(v.pred(False)) if self.is_reread else policy
         v.tma_load(slot + self.offset, self.tensor_map, self.corner(k_tile), landed, policy)
 
     def prefetch(self, k_tile: Value) -> None:
@@ -65,7 +68,7 @@ def small_feeds(
             stages = tile.depth // footprint.schedule.cta_tile[2]
             return (n // stages * tile.groups, first) if tile.is_row_major else (first, n)
 
-        return feed(tile.access, tile.side, tile.bytes, tile.offset, at)
+        return replace(feed(tile.access, tile.side, tile.bytes, tile.offset, at), is_reread=tile.is_row_major)
 
     return [*itertools.starmap(metadata, enumerate(design.metadata)), *map(scales, footprint.scale_tiles)]
 

@@ -211,12 +211,13 @@ def _varying(layout: Layout, matrix: Matrix) -> Layout:
 def _leads(layout: Layout, origin: Pair) -> Tile:
     """Whether this is the first of the threads that hold the same elements."""
     axes = zip((layout.rows, layout.columns), layout.block, origin, strict=True)
-    row, column = (start if offsets is None else start % size for offsets, size, start in axes)
+    row, column = (start if offsets is None else start & size - 1 for offsets, size, start in axes)
     return row | column == 0
 
 
 def _in_blocks(layout: Layout, origin: Pair) -> list[Tile]:
-    return [start // size for start, size in zip(origin, layout.block, strict=True)]
+    """Blocks are powers of two."""
+    return [start >> size.bit_length() - 1 for start, size in zip(origin, layout.block, strict=True)]
 
 
 def _offset(matrix: Matrix, row: Tile, column: Tile) -> Tile:

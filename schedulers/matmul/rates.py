@@ -10,11 +10,11 @@ class Rates:
     # Starting.
     launch: float = 11200
     cluster_launch: float = 450  # For each doubling of the cluster.
-    restart: float = 2920  # For each further wave of blocks that take only one tile.
-    early_start: float = 1760  # What a block that keeps to half an SM saves by starting early,
-    early_fetch: float = 0.0237  # and the share of its first bytes' time.
-    early_memory: float = 1.06  # A multiple, for having only half as many bytes in flight.
-    crowding: float = 183  # What it loses in a cluster too large to be spread evenly.
+    restart: float = 3710  # For each further wave of blocks that take only one tile.
+    early_start: float = 1550  # What a block that keeps to half an SM saves by starting early,
+    early_fetch: float = 0.0113  # and the share of its first bytes' time.
+    early_memory: float = 1.02  # A multiple, for having only half as many bytes in flight.
+    crowding: float = 151  # What it loses in a cluster too large to be spread evenly.
 
     # One stage's products.
     multiply: float = 1.04  # A multiple of the time at the peak rate.
@@ -23,24 +23,24 @@ class Rates:
     shallow: float = 0.0118  # What a ring of fewer than four stages adds.
     sync_shared_byte: float = 0.00695  # For each byte that ldmatrix reads.
     sync_step: float = 103
-    decode_4: float = 0.0283  # For each code of 4 bits, and of 8.
-    decode_8: float = 0.0494
-    decode_step: float = 83.3
-    decode_alone: float = 1.04  # What a lone consumer adds to those. More of them hide each other's waits.
-    decode_latency: float = 213  # A step waits for the scales that the one before began to load.
-    decoded_multiply: float = 0.912
-    decoded_sharpness: float = 4.16
-    decoded_exchange: float = 0.113
-    decode_sharpness: float = 1.86
-    promote: float = 0.00341  # For each FP8 sum that is added to its total, and for each wait before that.
-    promote_step: float = 101
-    promote_scale: float = 8.22  # For each scale that a thread loads.
-    promote_share: float = 0.705  # The share of all that which other consumers' products do not hide.
-    promote_sharpness: float = 4.44
-    sparse_multiply: float = 1.07
-    sparse_shared_byte: float = 0.00297  # For each byte that lands in shared memory, which is what bounds these.
-    starved: float = 0.495  # The share that a ring of two stages adds.
-    last_products: float = 0.714  # How many stages' products are not hidden behind loads.
+    decode_4: float = 0.0341  # For each code of 4 bits, and of 8.
+    decode_8: float = 0.0442
+    decode_step: float = 79
+    decode_alone: float = 0.898  # What a lone consumer adds to those. More of them hide each other's waits.
+    decode_latency: float = 181  # A step waits for the scales that the one before began to load.
+    decoded_multiply: float = 0.916
+    decoded_sharpness: float = 5.05
+    decoded_exchange: float = 0.408
+    decode_sharpness: float = 2.3
+    promote: float = 0.00343  # For each FP8 sum that is added to its total, and for each wait before that.
+    promote_step: float = 124
+    promote_scale: float = 9.76  # For each scale that a thread loads.
+    promote_share: float = 0.628  # The share of all that which other consumers' products do not hide.
+    promote_sharpness: float = 4.4
+    sparse_multiply: float = 1.01
+    sparse_shared_byte: float = 0.00444  # For each byte that lands in shared memory, which is what bounds these.
+    starved: float = 0.385  # The share that a ring of two stages adds.
+    last_products: float = 0.229  # How many stages' products are not hidden behind loads.
 
     # One stage's operands.
     issue_byte: float = 0.0125  # For each byte that an SM fetches.
@@ -60,7 +60,7 @@ class Rates:
     # Memory, as multiples of the time at peak bandwidth.
     memory: float = 1.32
     memory_once: float = 1.2  # For an operand that is read once, and so pushes nothing out of L2.
-    short_lines: float = 0.0969  # Added if a stage takes half a cache line of each row, and saved on more.
+    short_lines: float = 0.121  # Added if a stage takes half a cache line of each row, and saved on more.
     memory_shared: float = 0.404  # Added for each doubling of the clusters that read it.
     memory_split: float = 0.302  # And again if they split K, in lines that are not whole cache lines.
     overfetch: float = 0.314  # For cache lines that two tiles both fetch.
@@ -87,17 +87,17 @@ class Rates:
 
     # A GEMV.
     gemv_launch: float = 10600
-    gemv_memory: float = 1.2
-    gemv_decode_4: float = 0.00746  # For each code of 4 bits, and of 8.
-    gemv_decode_8: float = 0.023
-    gemv_multiply: float = 0.000339  # For each weight and each token that the tensor cores have room for.
-    gemv_step: float = 4.78
-    gemv_alone: float = 14.6  # What a lone warp adds to those.
-    gemv_weights: float = 68.3  # For a warp's loads of 64 bytes of each of a tile's rows,
-    gemv_token: float = 2.58  # and for each load of each token's activations.
-    gemv_tile: float = 3440
-    gemv_latency: float = 454  # For each step.
-    gemv_sharpness: float = 2.53
+    gemv_memory: float = 1.16
+    gemv_decode_4: float = 0.00735  # For each code of 4 bits, and of 8.
+    gemv_decode_8: float = 0.0114
+    gemv_multiply: float = 0.000562  # For each weight and each token that the tensor cores have room for.
+    gemv_step: float = 4.17
+    gemv_alone: float = 9.99  # What a lone warp adds to those.
+    gemv_weights: float = 43.8  # For a warp's loads of 64 bytes of each of a tile's rows,
+    gemv_token: float = 2.24  # and for each load of each token's activations.
+    gemv_tile: float = 2650
+    gemv_latency: float = 419  # For each step.
+    gemv_sharpness: float = 2.13
 
     # The exponents of the norms that combine overlapping costs. Infinity would take their maximum.
     sharpness: float = 10.9
