@@ -12,7 +12,7 @@ from fuser.codegen.vocabulary.functions import where
 from fuser.codegen.vocabulary.layout import SCALAR, Layout, in_blocks
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import divide, lane_index, shuffle
-from fuser.codegen.vocabulary.tile import WORD, Tile, element_type, instruction, is_packed, llvm, pack, ptx, unpack
+from fuser.codegen.vocabulary.tile import WORD, Tile, each, element_type, instruction, is_packed, llvm, pack, ptx, unpack
 from fuser.ir.assembly import Tiling
 from fuser.ir.blocks import WHOLE
 
@@ -211,13 +211,12 @@ def _varying(layout: Layout, matrix: Matrix) -> Layout:
 def _leads(layout: Layout, origin: Pair) -> Tile:
     """Whether this is the first of the threads that hold the same elements."""
     axes = zip((layout.rows, layout.columns), layout.block, origin, strict=True)
-    row, column = (start if offsets is None else start & size - 1 for offsets, size, start in axes)
+    row, column = (start if offsets is None else each(llvm().urem, start, size) for offsets, size, start in axes)
     return row | column == 0
 
 
 def _in_blocks(layout: Layout, origin: Pair) -> list[Tile]:
-    """Blocks are powers of two."""
-    return [start >> size.bit_length() - 1 for start, size in zip(origin, layout.block, strict=True)]
+    return [each(llvm().udiv, start, size) for start, size in zip(origin, layout.block, strict=True)]
 
 
 def _offset(matrix: Matrix, row: Tile, column: Tile) -> Tile:
