@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 import fuser
+from fuser.arguments import in_memory
 from fuser.benchmarking.timing import Name, race
-from fuser.encoded import Encoded
 
 Row = dict[str, Any]
 
@@ -93,12 +93,6 @@ def compare(
     del expected
     seconds = race({name: functools.partial(contender, *args) for name, contender in contenders.items()})
     return {name: time * 1e6 for name, time in seconds.items()}
-
-
-def in_memory(values: Any) -> list[torch.Tensor]:
-    """The tensors in memory: a quantized or sparse one's are its parts."""
-    tensors = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor))
-    return [y for x in tensors for y in (x.parts.values() if isinstance(x, Encoded) else [x])]
 
 
 def evaluated(function: Callable[..., Any], *args: Any) -> Sequence[torch.Tensor]:

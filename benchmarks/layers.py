@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fuser
-from benchmarks.harness import Row, copies, in_memory, replayed
+from benchmarks.harness import Row, copies, replayed
 from fuser import FP8, MXFP4, NVFP4, Int8, UInt4
+from fuser.arguments import in_memory
 from fuser.encoded import Encoded
 from fuser.encoded_ops import dequantize
 from fuser.ir.quantization import QuantizedFormat

@@ -10,7 +10,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 import fuser
-from benchmarks.harness import Goal, Report, Row, compiled_peers, copies, evaluated, in_memory, in_parallel, replayed
+from benchmarks.harness import Goal, Report, Row, compiled_peers, copies, evaluated, in_parallel, replayed
+from fuser.arguments import in_memory
 from fuser.ir.quantization import QuantizedFormat
 
 SHAPE = 8192, 7168

@@ -6,6 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._pytree import tree_leaves
 
 from fuser.encoded import Encoded, Encoding
 from fuser.ir.errors import ArgumentError
@@ -33,6 +36,10 @@ class TensorKey(NamedTuple):
     requires_grad: bool
 
 
+class Faked(Exception):
+    """An argument is one of the fake tensors that `torch.compile` traces with."""
+
+
 def describe(items: Iterable[Any], values: list[Any]) -> Key:
     """The key of `items`. Their tensors and floats, at any depth of lists, tuples and dicts, are added to `values`."""
     key: list[Any] = []
@@ -40,6 +47,8 @@ def describe(items: Iterable[Any], values: list[Any]) -> Key:
         kind = type(x)
         if kind is not torch.Tensor and isinstance(x, Encoded):
             key.append((x.encoding, tuple(x.parts), describe(x.parts.values(), values)))
+        elif kind is FakeTensor or kind is FunctionalTensor:
+            raise Faked
         elif isinstance(x, torch.Tensor):
             values.append(x)
             key.append(
@@ -100,6 +109,12 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from leaves(f"{name}[{label!r}]", item)
     else:
         yield name, value
+
+
+def in_memory(values: Any) -> list[torch.Tensor]:
+    """The tensors in memory: a quantized or sparse one's are its parts."""
+    tensors = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor))
+    return [y for x in tensors for y in (x.parts.values() if isinstance(x, Encoded) else [x])]
 
 
 def reject_unusable(name: str, value: Any) -> None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import sys
+import uuid
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from fuser.arguments import Key, describe, reject_unusable
+from fuser.arguments import Faked, Key, describe, reject_unusable
 from fuser.benchmarking.sweeping import tuned
 from fuser.ir import Fusion
 from fuser.ir.errors import ArgumentError, ScheduleError
@@ -27,6 +30,8 @@ from fuser.tracing.tracer import tracing
 
 MAX_PROGRAMS = 4096
 """How many kinds of call one function remembers. Beyond that the least recent is traced and planned again."""
+JITTED: weakref.WeakValueDictionary[str, Jitted] = weakref.WeakValueDictionary()
+"""By their tokens, which is how Dynamo's graphs refer to them."""
 
 
 class Jitted:
@@ -43,10 +48,15 @@ class Jitted:
         else:
             raise ArgumentError(f"jit takes a function or a fuser.ir.Fusion, not {type(source).__name__}")
         self.source, self.schedule = source, dict(schedule) if isinstance(schedule, Mapping) else schedule
-        self.tune = tune
+        self.tune, self.token = tune, uuid.uuid4().hex
+        JITTED[self.token] = self
         self._program = functools.lru_cache(MAX_PROGRAMS)(self._prepare)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            from fuser.compiling.dynamo import call_in_graph
+
+            return call_in_graph(self, args, kwargs)
         if tracing.get() and callable(self.source):
             return self.source(*args, **kwargs)
         values: list[Any] = []
@@ -56,6 +66,10 @@ class Jitted:
             program = self._program(
                 key, tuple(kwargs), simulated_target.get(), autocast, torch.is_grad_enabled(), torch.get_default_dtype()
             )
+        except Faked:
+            from fuser.compiling.calls import record
+
+            return record(self, args, kwargs)
         except (TypeError, RuntimeError):
             self._reject_unusable(args, kwargs)
             raise

@@ -36,7 +36,9 @@ def device(monkeypatch):
 
     def poisoned(*args, **kwargs):
         tensor = allocate(*args, **kwargs)
-        return tensor.fill_(float("nan") if tensor.is_floating_point() else 101)
+        if type(tensor) is torch.Tensor:  # The fake ones of `torch.compile` hold nothing.
+            tensor.detach().fill_(float("nan") if tensor.is_floating_point() else 101)
+        return tensor
 
     monkeypatch.setattr(torch, "empty_strided", poisoned)
     monkeypatch.setattr(

@@ -12,7 +12,18 @@ from fuser.codegen.vocabulary.functions import where
 from fuser.codegen.vocabulary.layout import SCALAR, Layout, in_blocks
 from fuser.codegen.vocabulary.staging import primitive
 from fuser.codegen.vocabulary.threads import divide, lane_index, shuffle
-from fuser.codegen.vocabulary.tile import WORD, Tile, each, element_type, instruction, is_packed, llvm, pack, ptx, unpack
+from fuser.codegen.vocabulary.tile import (
+    WORD,
+    Tile,
+    each,
+    element_type,
+    instruction,
+    is_packed,
+    llvm,
+    pack,
+    ptx,
+    unpack,
+)
 from fuser.ir.assembly import Tiling
 from fuser.ir.blocks import WHOLE
 

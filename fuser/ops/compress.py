@@ -36,6 +36,8 @@ def compress_sm90(a: Tensor, block_k: int, transposed: bool = False, check: bool
     `a` is [M, K], or [K, M] if `transposed`. A group with too many non-zeros is an error, for which the call waits on
     the GPU. With `check=False` it never waits, and such a group keeps its first non-zeros.
     """
+    if torch.compiler.is_compiling():
+        return torch.ops.fuser.compress_sm90(a, block_k, transposed, check)
     refuse_tracing("compress_sm90")
     if not isinstance(a, Tensor) or isinstance(a, Encoded):
         raise ArgumentError(f"`a` must be a plain tensor, not {type(a).__name__}")
@@ -156,3 +158,18 @@ _compressor = functools.lru_cache(MAX_PROGRAMS, typed=True)(Compressor)
 @jit
 def _row_major(a: Tensor) -> Tensor:
     return a.contiguous()
+
+
+def _shapes_only(a: Tensor, block_k: int, transposed: bool, check: bool) -> tuple[Tensor, Tensor]:
+    format, shape = Sparse24(None, block_k, a.dtype), tuple(a.shape[::-1] if transposed else a.shape)
+    format.check_shape(shape)
+    return a.new_empty(format.values_shape(shape, transposed)), a.new_empty(
+        format.metadata_shape(shape), dtype=torch.uint8
+    )
+
+
+# For `torch.compile`. Unlike `torch.library.custom_op`, this does not import Dynamo.
+_library = torch.library.Library("fuser", "FRAGMENT")
+_library.define("compress_sm90(Tensor a, int block_k, bool transposed, bool check) -> (Tensor, Tensor)")
+_library.impl("compress_sm90", compress, "CompositeExplicitAutograd")
+_library.impl("compress_sm90", _shapes_only, "Meta")

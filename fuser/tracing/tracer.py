@@ -26,7 +26,7 @@ from fuser.tracing.table import RULES, Rule, functions_named
 
 _METADATA = "shape dtype device ndim layout is_cuda is_cpu is_meta itemsize requires_grad dim ndimension size stride"
 _METADATA += " numel nelement element_size is_floating_point is_complex is_contiguous result_type __len__"
-_ANSWERED_BY_TORCH = {function for name in _METADATA.split() for function in functions_named(name)}
+ANSWERED_BY_TORCH = {function for name in _METADATA.split() for function in functions_named(name)}
 _NEEDS_A_VALUE = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
@@ -81,7 +81,7 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if func in _ANSWERED_BY_TORCH:
+        if func in ANSWERED_BY_TORCH:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", str(func))
         args, kwargs = tree_map_only(Encoded, lambda x: self._decoded(x, name), (args, kwargs))
