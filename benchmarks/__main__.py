@@ -8,7 +8,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import compression, eight_bits, four_bits, fusions, matmuls, overheads, quantizers, rows, sparse_matmuls
+from benchmarks import (
+    compression,
+    eight_bits,
+    four_bits,
+    fusions,
+    matmuls,
+    models,
+    overheads,
+    quantizers,
+    rows,
+    sparse_matmuls,
+)
 
 FAMILIES = {
     family.__name__: family
@@ -17,6 +28,7 @@ FAMILIES = {
         *(fusions.fusions, quantizers.quantize, rows.rows),
         *(four_bits.decoding, four_bits.prefill, four_bits.cliffs, eight_bits.w8a8, eight_bits.fp8),
         *(compression.compress, sparse_matmuls.sparse),
+        *(models.generate, models.prompt, models.train, models.first),
         *(overheads.host, overheads.startup, overheads.planning),
     )
 }

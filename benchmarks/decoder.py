@@ -60,11 +60,30 @@ class Decoder(nn.Module):
         shape = batch, self.sizes.key_heads, length, self.sizes.head
         return [[self.norm.weight.new_zeros(shape) for _ in "kv"] for _ in self.blocks]
 
-    def forward(self, tokens: Tensor, positions: Tensor, caches: list[list[Tensor]] | None = None) -> Tensor:
-        """The logits that follow the last token."""
+    def states(self, tokens: Tensor, positions: Tensor, caches: list[list[Tensor]] | None = None) -> Tensor:
         x, head = self.embedding(tokens), self.sizes.head
         angles = positions[:, None] * 500_000.0 ** -(torch.arange(head, device=x.device) % (head // 2) * (2 / head))
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
         for number, block in enumerate(self.blocks):
             x = block(x, cos, sin, positions, caches and caches[number])
-        return self.head(self.norm(x[:, -1]))
+        return x
+
+    def forward(self, tokens: Tensor, positions: Tensor, caches: list[list[Tensor]] | None = None) -> Tensor:
+        """The logits that follow the last token."""
+        return self.head(self.norm(self.states(tokens, positions, caches)[:, -1]))
+
+
+def random_decoder(sizes: Sizes, device: str = "cuda") -> Decoder:
+    """In bf16, without ever being in fp32. The same sizes give the same weights."""
+    with torch.device("meta"):
+        model = Decoder(sizes).bfloat16()
+    torch.manual_seed(0)
+    for module in model.to_empty(device=device).modules():
+        if isinstance(module, nn.Linear | nn.RMSNorm | nn.Embedding):
+            module.reset_parameters()
+    return model
+
+
+def random_prompt(sizes: Sizes, batch: int, length: int, device: torch.device | str = "cuda") -> tuple[Tensor, Tensor]:
+    """Tokens and their positions."""
+    return torch.randint(sizes.vocabulary, (batch, length), device=device), torch.arange(length, device=device)

@@ -5,6 +5,8 @@ import math
 import multiprocessing
 import os
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +79,12 @@ def operands(
     return matrix(m, k, layout[0]), matrix(k, n, layout[1])
 
 
+def check(name: str, result: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    error = ((result - expected).norm() / expected.norm()).item()
+    if not error < tolerance:
+        raise AssertionError(f"{name} is wrong: its relative error is {error:.2g}")
+
+
 def compare(
     reference: Callable[..., torch.Tensor],
     args: Sequence[torch.Tensor],
@@ -85,11 +93,7 @@ def compare(
     """Check each contender against the reference in float64, then time them in turn. Gives microseconds."""
     expected = reference(*(x.double() for x in args))
     for name, contender in contenders.items():
-        error = ((contender(*args) - expected).norm() / expected.norm()).item()
-        if not error < TOLERANCES[args[0].dtype]:
-            raise AssertionError(
-                f"{name} is wrong on {[list(x.shape) for x in args]}: its relative error is {error:.2g}"
-            )
+        check(f"{name} on {[list(x.shape) for x in args]}", contender(*args), expected, TOLERANCES[args[0].dtype])
     del expected
     seconds = race({name: functools.partial(contender, *args) for name, contender in contenders.items()})
     return {name: time * 1e6 for name, time in seconds.items()}
@@ -141,6 +145,13 @@ def in_parallel(function: Callable[[Any], Any], items: Sequence[Any], label: str
     """Fill compilers' disk caches on every core."""
     with multiprocessing.get_context("spawn").Pool(min(len(items), os.cpu_count() or 1)) as pool:
         list(tqdm(pool.imap_unordered(function, items), label, len(items), leave=False))
+
+
+def seconds_printed(program: str, argument: str, caches: str) -> list[float]:
+    """The times that a Python program prints, in a new process whose compilers keep their caches in this folder."""
+    folders = {name: f"{caches}/{name}" for name in ("FUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+    output = subprocess.check_output([sys.executable, "-c", program, argument], env=os.environ | folders, text=True)
+    return list(map(float, output.split()))
 
 
 def beside_cublas(layout: str, m: int, n: int, k: int, dtype: torch.dtype = torch.float16, /, **others: Any) -> Row:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fuser
-from benchmarks.harness import Row, copies, replayed
+from benchmarks.harness import Row, check, copies, replayed
 from fuser import FP8, MXFP4, NVFP4, Int8, UInt4
 from fuser.arguments import in_memory
 from fuser.encoded import Encoded
@@ -87,9 +87,9 @@ def timed(
     """
     expected = _values(x) @ _values(w).T
     for name, (function, args) in contenders.items():
-        error = ((function(*args) - expected).norm() / expected.norm()).item()
-        if not error < (0.25 if name in loose else 8e-3):
-            raise AssertionError(f"{name} is wrong on {list(x.shape)} by {list(w.shape)}: the error is {error:.2g}")
+        check(
+            f"{name} on {list(x.shape)} by {list(w.shape)}", function(*args), expected, 0.25 if name in loose else 8e-3
+        )
     del expected
     rotations = {id(args): copies(args, sum(y.nbytes for y in in_memory(args))) for _, args in contenders.values()}
     return replayed({name: (function, rotations[id(args)]) for name, (function, args) in contenders.items()}, rounds)

@@ -1,9 +1,6 @@
 """What a call costs the host: repeated, for the first time, and for a new shape."""
 
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +10,7 @@ from tqdm import tqdm
 
 import fuser
 from benchmarks.fusions import linear_gelu, random_arguments
-from benchmarks.harness import Goal, Report, Row, matmul, operands
+from benchmarks.harness import Goal, Report, Row, matmul, operands, seconds_printed
 
 _FIRST_CALL = """
 import sys, time, torch
@@ -61,15 +58,9 @@ def startup() -> Report:
     """The first call of linear + GELU in a new process, with empty caches and then with full ones."""
     rows: list[Row] = []
     with tempfile.TemporaryDirectory() as folder:
-        caches = {
-            name: f"{folder}/{name}" for name in ("FUSER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-        }
         runs = [(compiler, cache) for cache in ("cold", "warm") for compiler in ("fuser", "torch.compile")]
         for compiler, cache in tqdm(runs, "startup", leave=False):
-            command = [sys.executable, "-c", _FIRST_CALL, compiler]
-            importing, calling = map(
-                float, subprocess.check_output(command, env=os.environ | caches, text=True).split()
-            )
+            importing, calling = seconds_printed(_FIRST_CALL, compiler, folder)
             rows.append({"compiler": compiler, "cache": cache, "import s": importing, "first call s": calling})
     cold, peer, warm, _ = (row["first call s"] for row in rows)
     return Report(

@@ -11,7 +11,18 @@ from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 import fuser
-from benchmarks.harness import Goal, Report, Row, compiled_peers, copies, geometric_mean, in_parallel, least, replayed
+from benchmarks.harness import (
+    Goal,
+    Report,
+    Row,
+    check,
+    compiled_peers,
+    copies,
+    geometric_mean,
+    in_parallel,
+    least,
+    replayed,
+)
 
 
 def bias_gelu(x: Tensor, bias: Tensor) -> Tensor:
@@ -105,11 +116,7 @@ def _measure(case: Case) -> Row:
     contenders: dict[str, Callable[..., Any]] = {"fuser": fuser.jit(case.function), **peers}
     results = tree_leaves(contenders["fuser"](*args))
     for result, expected in zip(results, tree_leaves(case.function(*(x.double() for x in args))), strict=True):
-        if (
-            not (error := ((result - expected).norm() / expected.norm()).item())
-            < 4 * torch.finfo(case.dtype).eps + 1e-6
-        ):
-            raise AssertionError(f"fuser is wrong on {case}: its relative error is {error:.2g}")
+        check(f"fuser on {case}", result, expected, 4 * torch.finfo(case.dtype).eps + 1e-6)
     sets = copies(args, moved := sum(x.nbytes for x in (*args, *results)))
     times = replayed({name: (contender, sets) for name, contender in contenders.items()})
     peer = min(times[name] for name in peers)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fuser
-from benchmarks.decoder import Decoder, Sizes
+from benchmarks.decoder import Decoder, Sizes, random_prompt
 from fuser.compiling import regions
 from tests.helpers import assert_same_bits, randn, small_integers
 
@@ -54,7 +54,7 @@ def assert_near(result, expected, tolerance=0.02):
 
 
 def prompt(device, batch=2, length=9):
-    return torch.randint(SMALL.vocabulary, (batch, length), device=device), torch.arange(length, device=device)
+    return random_prompt(SMALL, batch, length, device)
 
 
 def others(names):
