@@ -18,6 +18,7 @@ from fuser.codegen.handwritten import compress
 from fuser.codegen.ptxas import Binary, assemble
 from fuser.codegen.recipe import Entry, Recipe
 from fuser.codegen.vocabulary.numba_bridge import compile_to_ptx
+from fuser.codegen.vocabulary.numba_bridge import global_compiler_lock as global_compiler_lock
 from fuser.ir.errors import CompileError
 from fuser.schedulers.compressor import CompressorDesign
 from fuser.schedulers.gemv import GemvDesign

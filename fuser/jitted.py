@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from fuser.arguments import Faked, Key, describe, reject_unusable
 from fuser.benchmarking.sweeping import tuned
+from fuser.codegen.recipe import Recipe
 from fuser.ir import Fusion
 from fuser.ir.errors import ArgumentError, ScheduleError
 from fuser.ir.node import Strided
@@ -83,6 +84,12 @@ class Jitted:
             traced, default_target(traced.device) if target is None else find_target(target), allows_tf32()
         )
 
+    def recipes(self, key: Key) -> list[Recipe]:
+        """Of the kernels that a call with positional arguments like these will need."""
+        traced = trace(self.source, key, ())
+        has_kernels = _has_kernels(traced.device, simulated_target.get())
+        return self._plan(traced, default_target(traced.device), allows_tf32()).recipes if has_kernels else []
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self
@@ -115,9 +122,13 @@ class Jitted:
     def _prepare(self, key: Key, keywords: Sequence[str], simulated: Target | None, *settings: object) -> Program:
         """`settings` are those of torch that tracing reads for itself. They are only here to be part of the key."""
         traced = trace(self.source, key, keywords)
-        if traced.device.type == "cuda" or (simulated and traced.device.type == "cpu"):
+        if _has_kernels(traced.device, simulated):
             return Program(traced, functools.partial(self._plan, traced, default_target(traced.device)))
         return Program(traced, None)
+
+
+def _has_kernels(device: torch.device, simulated: Target | None) -> bool:
+    return device.type == "cuda" or (simulated is not None and device.type == "cpu")
 
 
 def _autocast_state() -> object:

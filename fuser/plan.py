@@ -100,6 +100,10 @@ class Plan:
         self.notes = scheduled.notes
         self.kernels = [Kernel(step, target) for step in scheduled.steps]
 
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [kernel.recipe for kernel in self.kernels if kernel.schedule]
+
     def __repr__(self) -> str:
         count = len(self.kernels)
         title = f"{self.fusion.name} on {self.target.name}: {count} kernel{'s' * (count != 1)}"

@@ -66,3 +66,17 @@ def test_an_unwritable_cache_does_not_stop_a_run(tmp_path, monkeypatch):
     monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path / "file" / "cache"))
     with pytest.warns(UserWarning, match="cannot write to its cache"):
         assert ".entry" in fuser.jit(torch.relu).plan(meta(8)).kernels[0].ptx
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_many_kernels_are_compiled_in_other_processes(device, tmp_path, monkeypatch):
+    def sums(*tensors):
+        return [x + 1 for x in tensors]
+
+    monkeypatch.setenv("FUSER_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("fuser.runtime.cache.ThreadPoolExecutor", lambda _: pytest.fail("it compiled in this process"))
+    args = [
+        small_integers(device, 8 + i, dtype=x) for i, x in enumerate((torch.half, torch.float, torch.int, torch.long))
+    ]
+    torch.testing.assert_close(fuser.jit(sums)(*args), sums(*args))
+    assert len(list(tmp_path.iterdir())) == len(args)

@@ -17,7 +17,7 @@ from fuser.schedulers.gemv import MOST_TOKENS, ScheduledGemv
 from fuser.schedulers.matmul.rates import RATES as RATES
 from fuser.schedulers.matmul.rates import Rates
 
-_OWN = "early", "crowding", "decode", "promote", "sparse", "gemv", "starved", "restart", "short_lines", "last_products"
+_OWN = "early", "crowd", "decode", "promote", "sparse", "gemv", "starved", "restart", "short", "scale", "last_products"
 LOSS = Loss(0.15, 3, 50, 6, 40, free=[field.name for field in fields(Rates) if field.name.startswith(_OWN)])
 REPLAY_SAVING = 4.5
 """In microseconds. These times come from graph replays, while the other rates were fitted to single launches."""

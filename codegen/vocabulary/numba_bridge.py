@@ -9,6 +9,7 @@ import numpy
 from llvmlite import ir
 from numba import cuda
 from numba.cuda import types
+from numba.cuda.core.compiler_lock import global_compiler_lock as global_compiler_lock
 from numba.cuda.core.imputils import lower_builtin, lower_constant
 from numba.cuda.datamodel import models
 from numba.cuda.extending import register_model, typeof_impl

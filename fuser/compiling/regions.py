@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fuser.compiling.aten import IGNORED_KEYWORDS, function_for
@@ -15,6 +16,7 @@ from fuser.compiling.examples import example_of, is_known, key_of
 from fuser.ir.errors import FuserError
 from fuser.ir.node import Strided
 from fuser.jitted import MAX_PROGRAMS, Jitted
+from fuser.runtime import cache
 from fuser.tracing.traced import trace
 
 MAX_OPS = 500
@@ -68,11 +70,16 @@ class Region:
 
 
 def fuse_regions(graph: fx.Graph) -> None:
+    """The kernels for the present sizes are compiled together, so that they can be compiled in parallel."""
+    calls = set()
     for nodes in list(_runs(graph)):
-        inputs = _inputs(nodes)
-        if not all(map(_is_view, nodes)) and any(isinstance(x.meta["val"], Tensor) for x in inputs):
-            _replace(graph, nodes, inputs)
+        values = [x.meta["val"] for x in _inputs(nodes)]
+        if not all(map(_is_view, nodes)) and any(isinstance(x, Tensor) for x in values):
+            key = key_of(values, _device(nodes[0]))
+            calls.add((_replace(graph, nodes), key))
     graph.lint()
+    with _disable_current_modes(), torch.no_grad():
+        cache.fill(recipe for jitted, key in calls for recipe in jitted.recipes(key))
 
 
 def _runs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
@@ -103,16 +110,17 @@ def _has_effects(node: fx.Node) -> bool:
     return node.target is torch.ops.aten.copy_.default or (not is_op and node.is_impure())
 
 
-def _replace(graph: fx.Graph, nodes: Sequence[fx.Node], inputs: Sequence[fx.Node]) -> None:
-    inside = set(nodes)
+def _replace(graph: fx.Graph, nodes: Sequence[fx.Node]) -> Jitted:
+    inside, inputs = set(nodes), _inputs(nodes)
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
     with graph.inserting_before(nodes[0]):
-        call = graph.call_function(_jitted(Region(nodes, inputs, outputs)), tuple(inputs))
+        call = graph.call_function(jitted := _jitted(Region(nodes, inputs, outputs)), tuple(inputs))
         for number, node in enumerate(outputs):
             item = graph.call_function(operator.getitem, (call, number))
             node.replace_all_uses_with(item, lambda user: user not in inside, propagate_meta=True)
     for node in reversed(nodes):
         graph.erase_node(node)
+    return jitted
 
 
 @functools.lru_cache(MAX_PROGRAMS)

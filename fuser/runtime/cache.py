@@ -3,14 +3,19 @@
 import base64
 import functools
 import gc
+import importlib
 import json
+import multiprocessing
 import os
 import tempfile
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from hashlib import sha256
 from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import platformdirs
@@ -18,6 +23,9 @@ import platformdirs
 from fuser import codegen, ir, schedulers
 from fuser.codegen.ptxas import Binary, find_ptxas
 from fuser.codegen.recipe import Recipe
+
+FEWEST_TO_FORK = 4
+"""Each process has to warm numba up, which takes as long as a few kernels."""
 
 
 def cache_directory() -> Path:
@@ -30,20 +38,38 @@ def binary_for(recipe: Recipe) -> Binary:
         ptx, cubin, report = entry
         return Binary(ptx, base64.b64decode(cubin), report)
     # numba leaves tracebacks in reference cycles. On this thread they would keep the caller's tensors alive.
-    with ThreadPoolExecutor(1) as worker:
-        binary = worker.submit(_build, recipe).result()
-    save("kernel", repr(recipe), [binary.ptx, base64.b64encode(binary.cubin).decode(), binary.report])
+    with _compiler() as compiler, ThreadPoolExecutor(1) as worker:
+        binary = worker.submit(compiler.build, recipe).result()
+    _keep(recipe, binary)
     return binary
 
 
-def _build(recipe: Recipe) -> Binary:
-    # Importing numba sets off full collections of all of torch's objects, which take a quarter of a first compilation.
+def fill(recipes: Iterable[Recipe]) -> None:
+    """Compile those that the cache lacks on every core. Compiling is mostly Python, so that takes processes."""
+    missing = [recipe for key, recipe in {repr(x): x for x in recipes}.items() if not load("kernel", key)]
+    workers = min(len(missing), len(os.sched_getaffinity(0)))
+    if workers < 2 or len(missing) < FEWEST_TO_FORK or multiprocessing.current_process().daemon:
+        return
+    # A new interpreter would spend longer importing torch than compiling. A forked one must not inherit numba's lock
+    # from another thread, nor collect its parent's CUDA tensors.
+    with _compiler() as compiler, ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        with compiler.global_compiler_lock:
+            binaries = pool.map(compiler.build, missing)
+        for recipe, binary in zip(missing, binaries, strict=True):
+            _keep(recipe, binary)
+
+
+def _keep(recipe: Recipe, binary: Binary) -> None:
+    save("kernel", repr(recipe), [binary.ptx, base64.b64encode(binary.cubin).decode(), binary.report])
+
+
+@contextmanager
+def _compiler() -> Iterator[ModuleType]:
+    """Importing numba sets off full collections of torch's objects, which take a quarter of a first compilation."""
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        from fuser.codegen.compiler import build
-
-        return build(recipe)
+        yield importlib.import_module("fuser.codegen.compiler")
     finally:
         if was_collecting:
             gc.enable()

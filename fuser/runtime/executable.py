@@ -8,6 +8,7 @@ import torch
 
 from fuser.ir.arithmetic import MultiplySum
 from fuser.plan import Kernel, Plan
+from fuser.runtime import cache
 from fuser.runtime.launcher import Launcher, pack_float, packed_launch
 from fuser.schedulers.segment import Buffer, Window
 
@@ -27,6 +28,7 @@ def load(plan: Plan, device: torch.device) -> Executable:
             launch(c1, stream, v0.data_ptr(), v1.data_ptr(), v2.data_ptr())()
             return [v2]
     """
+    cache.fill(plan.recipes)
     scope: dict[str, Any] = {"launch": packed_launch, "pack_float": pack_float, "view": _view, "gpu": device.index}
     if device.type == "cuda":
         scope["current_stream"] = torch._C._cuda_getCurrentRawStream

@@ -50,7 +50,7 @@ class AmpereFootprint(Footprint):
         """nvFuser calls a pair of m16n8k16 instructions 16 x 16 x 16. Both names give the same code."""
         s, dtype = self.schedule, self.demands.dtype
         if (format := self.demands.sparse or self.demands.decoded) or dtype not in (*HALF, torch.int8):
-            return f"mma.sync matmuls take float16, bfloat16 and int8 operands, not {format or dtype_name(dtype)}"
+            return f"mma.sync matmuls take float16, bfloat16 or two int8 operands, not {format or dtype_name(dtype)}"
         if s.instruction_tile not in (shapes := [(16, n, 32 // dtype.itemsize) for n in (16, 8)]):
             return f"mma.sync computes {shapes[0]} or {shapes[1]}, not {s.instruction_tile}"
         if s.warp_tile[0] % 16 or s.warp_tile[1] % 16:

@@ -69,6 +69,7 @@ class Features(NamedTuple):
     k_groups: Any
     half_sm: Any
     scale_loads: Any
+    scale_lines: Any
 
     @classmethod
     def of(cls, footprint: Footprint) -> "Features":
@@ -84,6 +85,7 @@ class Features(NamedTuple):
             k_groups=s.k_groups,
             half_sm=s.half_sm,
             scale_loads=footprint.scale_loads if isinstance(footprint, HopperFootprint) else 0,
+            scale_lines=sum(x.lines for x in footprint.scale_tiles if x.is_row_major),
         )
 
 
@@ -168,6 +170,8 @@ class CostModel:
         busy = np.minimum(clusters, slots) * size / target.sms
         clocks -= t.half_sm * (rates.early_start * busy**2 + rates.early_fetch * early)
         clocks += t.half_sm * rates.crowding * (size > 2)
+        if self.demands.decoded:
+            clocks += t.half_sm * rates.crowded_decoding * steps * products * (together == 1)
         return clocks / target.clock * 1e6, np.argmax(costs, axis=0)
 
     def _products(self, rates: Rates, together: Array) -> Array:
@@ -201,7 +205,8 @@ class CostModel:
     def _fetch(self, work: Work, rates: Rates, filled: Sequence[Array]) -> tuple[Array, Array]:
         """For one stage: the clocks that a block takes to fetch it, and the bytes that L2 serves for that.
 
-        `filled` is the share of the tiles that is in bounds, along each axis.
+        `filled` is the share of the tiles that is in bounds, along each axis. A block that starts early asks for its
+        scales twice.
         """
         multiples = np.array([rates.serve_16, rates.serve_32, rates.serve_64, 1])
         clocks, served = np.zeros((2, len(self)))
@@ -216,7 +221,7 @@ class CostModel:
             padding = 0 if self.demands.k_major[side] and self._uses_wgmma else rates.padding
             multiple += rates.serve_overfetch * self._overfetch(work, side)
             served += size * (filled[side] * multiple + (1 - filled[side]) * padding) / sharers
-        return clocks, served
+        return clocks + rates.scale_line * self._tiles.scale_lines * (1 + self._tiles.half_sm), served
 
     def _width(self, side: int) -> NDArray[np.int64]:
         """The bytes that a tile spans along M or N."""

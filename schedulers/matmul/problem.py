@@ -103,6 +103,9 @@ def refuse_operands(segment: Segment) -> Refusal | None:
     if len(segment.windows[0].strides) != len(segment.shape) + 1:
         return Refusal("the matmul does not sum over exactly one axis", is_decoding=True)
     faults = [window.block_fault() for own in factor_lines(segment, (0, 1, 1)) for window in own.values()]
+    # An FP8 stage has one scale, and whole tiles of metadata.
+    tiles = [x.format.tile_columns for x in segment.codings.values() if isinstance(x.format, Sparse24)]
+    least_group = 8 if is_decoded(segment) else max([PROMOTION_DEPTH, *tiles])
     for name, coding in segment.codings.items():
         codes, factors = segment.operands[name], [segment.factors[x] for x in coding.factors]
         is_halved, metadata = isinstance(coding.format, Grouped | Sparse24), segment.factors.get(coding.metadata or "")
@@ -116,7 +119,7 @@ def refuse_operands(segment: Segment) -> Refusal | None:
             faults.insert(
                 0, f"the matmul's tiles are not those of its metadata, or that is not aligned to {ALIGNMENT} bytes"
             )
-        elif any(x.block(K) < (8 if is_decoded(segment) else PROMOTION_DEPTH) for x in factors):
+        elif any(x.block(K) < least_group for x in factors):
             faults.insert(0, "its scales change too often along the summed axis")
     return Refusal(fault, is_decoding=True) if (fault := next(filter(None, faults), None)) else None
 

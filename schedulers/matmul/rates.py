@@ -14,7 +14,8 @@ class Rates:
     early_start: float = 1550  # What a block that keeps to half an SM saves by starting early,
     early_fetch: float = 0.0113  # and the share of its first bytes' time.
     early_memory: float = 1.02  # A multiple, for having only half as many bytes in flight.
-    crowding: float = 151  # What it loses in a cluster too large to be spread evenly.
+    crowding: float = 151  # What it loses in a cluster too large to be spread evenly,
+    crowded_decoding: float = 0.0911  # and the share of its time to decode, since two of its blocks may land on one SM.
 
     # One stage's products.
     multiply: float = 1.04  # A multiple of the time at the peak rate.
@@ -46,6 +47,7 @@ class Rates:
     issue_byte: float = 0.0125  # For each byte that an SM fetches.
     issue_sharing: float = 0.207  # The exponent by which multicast divides that.
     issue_16: float = 1.33  # A multiple, for lines aligned to only 16 bytes.
+    scale_line: float = 2.11  # For each row of row-major scales, however few bytes it has.
     l2_byte: float = 7.02e-05  # For each byte that L2 serves, to whichever SM.
     l2_crowding: float = 2.99  # The exponent by which that grows with the share of SMs that are busy.
     serve_64: float = 1.03  # Multiples, for lines aligned to only so many bytes.

@@ -48,6 +48,7 @@ BUCKETS = (
     64,
     96,
     128,
+    160,
     192,
     256,
     320,
@@ -55,7 +56,7 @@ BUCKETS = (
     *range(1024, 2048, 256),
     *range(2048, 4097, 512),
 )
-"""With M = 1, whose kernel can differ, these make at most 24 kernels. Each later doubling of M adds 8."""
+"""Neighbours often choose alike, so these make about 20 kernels. Each later doubling of M adds 8 more buckets."""
 
 
 @dataclass(frozen=True)

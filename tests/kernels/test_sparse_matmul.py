@@ -113,6 +113,11 @@ def test_8_bit(device, x_format, w_format, block_k, m):
     check_close(F.linear, x, w, kernels=["matmul"])
 
 
+def test_activations_whose_groups_are_narrower_than_the_metadata_are_dequantized(device):
+    w = fuser.sparsify(quantized(device, FP8((128, 128)), 128, 512), prune=True, block_k=256)
+    check_close(F.linear, quantized(device, FP8(), 8, 512), w, kernels=["pointwise", "matmul"])
+
+
 def test_plain_int8_sums_are_exact(device):
     x = torch.randint(-128, 128, (40, 512), dtype=torch.int8, device=device)
     check_exact(
