@@ -1,4 +1,4 @@
-"""The perplexity of a Hugging Face language model in each of fuser's formats, beside bfloat16.
+"""The perplexity of a Hugging Face language model through fuser's backend, in bfloat16 and in each of its formats.
 
 It needs transformers. The default text is the language reference that Python's own `help` shows.
 """
@@ -16,6 +16,7 @@ import fuser
 from fuser import FP8, MXFP4, NVFP4, Int8, Sparse24, UInt4
 
 RECIPES = [
+    (None, None),
     (Int8(), None),
     (Int8(), Int8()),
     (FP8((128, 128)), None),
@@ -57,11 +58,15 @@ def main() -> None:
     windows = tokens.unfold(0, args.context, len(tokens) // args.windows)[: args.windows].to(args.device)
     original = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(args.device)
 
-    rows = [("bfloat16", "bfloat16", megabytes(original), perplexity(original, windows))]
+    rows = [("bfloat16, not compiled", "bfloat16", megabytes(original), perplexity(original, windows))]
     for weights, activations in RECIPES:
         model = copy.deepcopy(original)
-        fuser.nn.quantize_(model, weights, activations)
-        rows.append((str(weights), str(activations or "bfloat16"), megabytes(model), perplexity(model, windows)))
+        if weights:
+            fuser.nn.quantize_(model, weights, activations)
+        torch.compiler.reset()  # Dynamo gives up on a function after a few compilations.
+        model.compile(backend="fuser")
+        names = (str(format or "bfloat16") for format in (weights, activations))
+        rows.append((*names, megabytes(model), perplexity(model, windows)))
     print(tabulate(rows, ["Weights", "Activations", "MB", "Perplexity"], "github", floatfmt=("", "", ".0f", ".2f")))
 
 

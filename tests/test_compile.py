@@ -103,6 +103,20 @@ def test_layers_share_their_regions():
     assert counts[0] == counts[1]
 
 
+@torch.no_grad()
+def test_a_growing_cache_needs_no_new_plans(monkeypatch):
+    def step(x, w, cache):
+        cache = torch.cat([cache, (x @ w + cache.shape[0]).cos()])
+        return ((x @ cache.T).softmax(-1) @ cache @ w).relu(), cache
+
+    fused, x, w, cache = compiled(step), torch.randn(1, 8), torch.randn(8, 8), torch.randn(2, 8)
+    for number in range(5):
+        if number == 2:
+            monkeypatch.setattr("fuser.jitted.trace", lambda *_: pytest.fail("a region was traced again"))
+        expected, (x, cache) = step(x, w, cache), fused(x, w, cache)
+        torch.testing.assert_close((x, cache), expected)
+
+
 MODELS = {
     "convolutions": lambda: (
         nn.Sequential(

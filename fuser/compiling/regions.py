@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from fuser.compiling.aten import IGNORED_KEYWORDS, function_for
+from fuser.compiling.caches import depends_on, growing_sizes
 from fuser.compiling.examples import example_of, is_known, key_of
 from fuser.ir.errors import FuserError
 from fuser.ir.node import Strided
@@ -85,10 +86,11 @@ def fuse_regions(graph: fx.Graph) -> None:
 def _runs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
     """In program order. An op of torch's only ends a run if it has to: otherwise it moves in front of it."""
     run: dict[fx.Node, None] = {}
+    growing = growing_sizes(graph)
     for node in list(graph.nodes):
         if node.target is operator.getitem and node.all_input_nodes[0] in run:
             continue
-        if not _is_supported(node):
+        if depends_on(node, growing) or not _is_supported(node):
             if run and (_has_effects(node) or any(x in run for x in node.all_input_nodes)):
                 yield list(run)
                 run = {}
