@@ -14,7 +14,7 @@ from fuser import FP8, MXFP4, NVFP4, Int8, UInt4
 from fuser.arguments import in_memory
 from fuser.encoded import Encoded
 from fuser.encoded_ops import dequantize
-from fuser.ir.quantization import QuantizedFormat
+from fuser.ir.formats import QuantizedFormat
 
 SIZES = (4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)
 """N and K of layers in Llama's 8B and 70B models."""

@@ -14,7 +14,7 @@ from benchmarks.decoder import Decoder, Sizes, random_decoder, random_prompt
 from benchmarks.harness import Goal, Report, Row, check, compiled_peers, least, replayed, seconds_printed
 from fuser.arguments import in_memory
 from fuser.benchmarking.timing import race
-from fuser.ir.quantization import QuantizedFormat
+from fuser.ir.formats import QuantizedFormat
 
 SIZES = Sizes()
 CONTEXT, PROMPT = 512, 4096

@@ -12,7 +12,7 @@ from tqdm import tqdm
 import fuser
 from benchmarks.harness import Goal, Report, Row, compiled_peers, copies, evaluated, in_parallel, replayed
 from fuser.arguments import in_memory
-from fuser.ir.quantization import QuantizedFormat
+from fuser.ir.formats import QuantizedFormat
 
 SHAPE = 8192, 7168
 TENSOR_SCALE = 2.0**-9

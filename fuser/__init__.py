@@ -13,7 +13,7 @@ from fuser.ir.errors import (
     ScheduleError,
     TraceError,
 )
-from fuser.ir.quantization import FP8, MXFP4, NVFP4, Int8, UInt4
+from fuser.ir.formats import FP8, MXFP4, NVFP4, Int8, UInt4
 from fuser.ir.sparsity import Sparse24
 from fuser.jitted import Jitted, jit
 from fuser.plan import Kernel, Plan

@@ -11,8 +11,9 @@ import torch
 from fuser.ir import Node, build
 from fuser.ir.dtypes import FP8S
 from fuser.ir.errors import ArgumentError, TraceError
+from fuser.ir.formats import Parts, QuantizedFormat
 from fuser.ir.node import Shape, Strided
-from fuser.ir.quantization import Parts, QuantizedFormat, dequantize
+from fuser.ir.quantization import dequantize
 
 
 class Encoded(torch.Tensor):

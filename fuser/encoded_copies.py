@@ -10,7 +10,7 @@ import torch
 from fuser.encoded import Encoded
 from fuser.encoded_grids import can_cut, window
 from fuser.ir.dtypes import HALF
-from fuser.ir.quantization import QuantizedFormat
+from fuser.ir.formats import QuantizedFormat
 from fuser.ir.sparsity import Sparse24
 
 aten = torch.ops.aten

@@ -10,8 +10,8 @@ from fuser.encoded import Encoded, Encoding
 from fuser.ir.assembly import Tiling
 from fuser.ir.blocks import WHOLE, block_counts
 from fuser.ir.compression import as_bits, padded
+from fuser.ir.formats import FP8, NVFP4, Grouped, Parts, QuantizedFormat, Scaled, group_major_strides
 from fuser.ir.node import Shape
-from fuser.ir.quantization import FP8, NVFP4, Grouped, Parts, QuantizedFormat, Scaled, group_major_strides
 from fuser.ir.sparsity import Sparse24, values_format
 
 

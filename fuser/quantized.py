@@ -10,7 +10,8 @@ import torch
 from fuser import encoded_ops
 from fuser.encoded import Encoded, Encoding, checked_shape, plain_parts, require_writable
 from fuser.ir.errors import ArgumentError
-from fuser.ir.quantization import FP8, MXFP4, NVFP4, Grouped, Int8, Parts, QuantizedFormat, UInt4, check_parts
+from fuser.ir.formats import FORMATS, MXFP4, NVFP4, Grouped, Parts, QuantizedFormat, UInt4
+from fuser.ir.quantization import check_parts
 from fuser.jitted import Jitted
 from fuser.tracing.ir_ops import quantized_parts
 
@@ -110,4 +111,4 @@ def _quantize(
 _quantize.__name__ = "quantize"  # For kernels and error messages.
 _fused = Jitted(_quantize)
 
-torch.serialization.add_safe_globals([QuantizedTensor, Encoding, FP8, Int8, UInt4, MXFP4, NVFP4])
+torch.serialization.add_safe_globals([QuantizedTensor, Encoding, *FORMATS.values()])

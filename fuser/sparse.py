@@ -12,7 +12,8 @@ from fuser import encoded_ops
 from fuser.encoded import Encoded, Encoding, checked_shape, plain_parts
 from fuser.ir import compression
 from fuser.ir.errors import ArgumentError
-from fuser.ir.quantization import Parts, Scaled, check_parts
+from fuser.ir.formats import Parts, Scaled
+from fuser.ir.quantization import check_parts
 from fuser.ir.sparsity import Sparse24
 from fuser.ops.compress import compress, refuse_tracing
 

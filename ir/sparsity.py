@@ -11,8 +11,8 @@ from fuser.ir import build
 from fuser.ir.build import cast, spread
 from fuser.ir.dtypes import FP8S, HALF, dtype_name
 from fuser.ir.errors import IRError
+from fuser.ir.formats import FORMATS, LOGICAL_DTYPES, Parts, QuantizedFormat, Scaled, Spec, elementwise, rounded_up
 from fuser.ir.node import Node, Shape
-from fuser.ir.quantization import LOGICAL_DTYPES, Parts, QuantizedFormat, Scaled, Spec, elementwise, rounded_up
 from fuser.ir.views import Permute
 
 CODE_DTYPES = (*LOGICAL_DTYPES, *FP8S, torch.int8, torch.uint8)
@@ -170,3 +170,6 @@ class Sparse24(QuantizedFormat):
 def values_format(format: QuantizedFormat | None) -> QuantizedFormat | None:
     """The format of the values that are stored, or None if they are plain."""
     return format.values if isinstance(format, Sparse24) else format
+
+
+EVERY_FORMAT = FORMATS | {Sparse24.__name__: Sparse24}

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from fuser.ir.dtypes import HALF, dtype_name
 from fuser.ir.errors import ScheduleError
-from fuser.ir.quantization import Grouped, QuantizedFormat
+from fuser.ir.formats import Grouped, QuantizedFormat
 from fuser.schedulers.access import Access, TileProgram
 from fuser.schedulers.choice import AUTO, Candidate, Refusal, Schedule, ceil_div, fill, overlap, round_up
 from fuser.schedulers.matmul.footprint import REGISTER_FILE

@@ -11,8 +11,9 @@ from fuser.ir import Node
 from fuser.ir.arithmetic import MultiplySum, common_shape
 from fuser.ir.dtypes import HALF
 from fuser.ir.errors import ScheduleError
+from fuser.ir.formats import FP8, Int8, QuantizedFormat, Scaled
 from fuser.ir.node import Input, Op, Strided, View
-from fuser.ir.quantization import FP8, Dequantize, Int8, QuantizedFormat, Scaled
+from fuser.ir.quantization import Dequantize
 from fuser.ir.sparsity import Sparse24, values_format
 from fuser.ir.views import Expand
 from fuser.schedulers.frames import edges_of, own_frame

@@ -13,8 +13,8 @@ import torch
 
 from fuser.ir import Fusion, Node
 from fuser.ir.assembly import Tiling
+from fuser.ir.formats import QuantizedFormat
 from fuser.ir.node import Shape, Strided
-from fuser.ir.quantization import QuantizedFormat
 from fuser.schedulers.choice import ceil_div
 from fuser.schedulers.folds import Fold, excerpt, fold_nodes
 

@@ -16,7 +16,7 @@ from fuser.codegen.emitters.scales import Scales, lane_share
 from fuser.codegen.emitters.tensors import Parameters
 from fuser.codegen.emitters.tiles import Place, consumer_corner, operand_tiles
 from fuser.codegen.formats import F32, FORMATS, OPERAND_FORMATS
-from fuser.ir.quantization import QuantizedFormat, Scaled
+from fuser.ir.formats import QuantizedFormat, Scaled
 from fuser.schedulers.matmul.hopper import HopperFootprint
 from fuser.schedulers.matmul.scheduler import MatmulDesign
 

@@ -1,63 +1,11 @@
 """The words that kernels are written in. Only this package touches llvmlite, PTX or numba's internals."""
 
 from fuser.codegen.formats import BF16, E4M3, E5M2, F16, F32, F64, I8, I16, I32, I64, PRED, TF32, U8, U32, U64
-from fuser.codegen.vocabulary.codecs import (
-    as_nibble,
-    biased_exponent,
-    from_e2m1,
-    nibble,
-    power_of_two,
-    quotient,
-    round_to_int,
-    scaled_to_e2m1,
-    to_e2m1,
-    to_e2m1_stochastic,
-)
+from fuser.codegen.vocabulary.codecs import *
 from fuser.codegen.vocabulary.convert import CONVERSIONS
-from fuser.codegen.vocabulary.decoding import (
-    ByteDecoder,
-    MXFP4Decoder,
-    NVFP4Decoder,
-    PlainDecoder,
-    UInt4Decoder,
-    at_full_scale,
-    prepare,
-)
+from fuser.codegen.vocabulary.decoding import *
 from fuser.codegen.vocabulary.folds import fold, fold_own, fold_team, neutral
-from fuser.codegen.vocabulary.functions import (
-    absolute,
-    add,
-    ceil,
-    cos,
-    erf,
-    exp,
-    exp2,
-    expm1,
-    floor,
-    floor_divide,
-    fmax,
-    fmin,
-    gelu,
-    gelu_tanh,
-    log,
-    log1p,
-    log2,
-    maximum,
-    minimum,
-    power,
-    reciprocal,
-    relu,
-    remainder,
-    round_even,
-    rsqrt,
-    sigmoid,
-    silu,
-    sin,
-    sqrt,
-    tanh,
-    trunc,
-    where,
-)
+from fuser.codegen.vocabulary.functions import *
 from fuser.codegen.vocabulary.layout import Layout, fragment, in_blocks, runs, strips
 from fuser.codegen.vocabulary.memory import (
     along,

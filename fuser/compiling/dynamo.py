@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-import fuser
 from fuser.compiling.examples import SYMBOLS
-from fuser.ir.quantization import QuantizedFormat
+from fuser.ir.formats import QuantizedFormat
+from fuser.ir.sparsity import EVERY_FORMAT
 from fuser.jitted import JITTED, Jitted
 
 _FORMAT = "a fuser format"
@@ -37,7 +37,7 @@ def _read(x: Any) -> Any:
     if isinstance(x, dict):
         return {name: _read(item) for name, item in x.items()}
     if isinstance(x, tuple) and len(x) == 3 and isinstance(x[0], str) and x[0] == _FORMAT:
-        return getattr(fuser, x[1])(*_read(x[2]))
+        return EVERY_FORMAT[x[1]](*_read(x[2]))
     if isinstance(x, list | tuple) and not hasattr(x, "_fields"):
         return (list if isinstance(x, list) else tuple)(map(_read, x))
     return guard_scalar(x) if isinstance(x, SYMBOLS) else x

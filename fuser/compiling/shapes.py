@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fuser.encoded import Encoded
-from fuser.ir.quantization import Parts
+from fuser.ir.formats import Parts
 from fuser.tracing.ir_ops import broadcast, fused_multiply_sum, quantized_parts
 from fuser.tracing.tracer import ANSWERED_BY_TORCH, tracing
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fuser.encoded import is_reordered
 from fuser.ir.errors import ArgumentError
-from fuser.ir.quantization import QuantizedFormat
+from fuser.ir.formats import QuantizedFormat
 from fuser.jitted import jit
 from fuser.quantized import quantize
 

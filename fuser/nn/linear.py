@@ -10,7 +10,7 @@ from fuser.encoded import Encoded
 from fuser.encoded_copies import format_in
 from fuser.ir.dtypes import dtype_name
 from fuser.ir.errors import ArgumentError
-from fuser.ir.quantization import QuantizedFormat
+from fuser.ir.formats import QuantizedFormat
 from fuser.nn.functional import linear
 from fuser.nn.parallel import check_shard, is_sharded, local, sharded_linear
 

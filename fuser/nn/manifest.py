@@ -11,15 +11,14 @@ import torch
 from fuser.encoded import Encoding, checked_shape
 from fuser.ir.dtypes import dtype_name
 from fuser.ir.errors import CheckpointError, FuserError
-from fuser.ir.quantization import FP8, MXFP4, NVFP4, Int8, QuantizedFormat, UInt4
-from fuser.ir.sparsity import CODE_DTYPES, Sparse24
+from fuser.ir.formats import QuantizedFormat
+from fuser.ir.sparsity import CODE_DTYPES, EVERY_FORMAT, Sparse24
 from fuser.quantized import QuantizedTensor
 from fuser.sparse import SparseTensor
 
 VERSION = 1
 VERSION_KEY, MANIFEST_KEY = "fuser_format_version", "fuser_manifest"
 
-_FORMATS = {kind.__name__: kind for kind in (FP8, Int8, UInt4, MXFP4, NVFP4, Sparse24)}
 _DTYPES = {dtype_name(dtype): dtype for dtype in CODE_DTYPES}
 
 
@@ -71,7 +70,7 @@ def _format(entry: dict[str, Any]) -> QuantizedFormat:
     def parsed(x: Any) -> Any:
         return _format(x) if isinstance(x, dict) else _DTYPES[x] if isinstance(x, str) else x
 
-    return _FORMATS[entry["name"]](**{option: parsed(x) for option, x in entry.items() if option != "name"})
+    return EVERY_FORMAT[entry["name"]](**{option: parsed(x) for option, x in entry.items() if option != "name"})
 
 
 def _encoding(entry: dict[str, Any]) -> Encoding:

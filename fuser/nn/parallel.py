@@ -11,8 +11,8 @@ from torch import Tensor
 from fuser.encoded import Encoded
 from fuser.encoded_grids import cut_unit
 from fuser.ir.errors import ArgumentError
+from fuser.ir.formats import QuantizedFormat
 from fuser.ir.node import Strided
-from fuser.ir.quantization import QuantizedFormat
 from fuser.nn.functional import linear
 
 

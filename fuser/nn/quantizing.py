@@ -14,7 +14,7 @@ from fuser.encoded_grids import stacked, window
 from fuser.ir.blocks import MAX_GROUP
 from fuser.ir.dtypes import dtype_name
 from fuser.ir.errors import ArgumentError, FuserError
-from fuser.ir.quantization import LOGICAL_DTYPES, QuantizedFormat
+from fuser.ir.formats import LOGICAL_DTYPES, QuantizedFormat
 from fuser.ir.sparsity import Sparse24, values_format
 from fuser.nn.linear import convert_, is_convertible
 from fuser.nn.slots import ties

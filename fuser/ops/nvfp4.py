@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fuser.ir.assembly import Tiling
 from fuser.ir.dtypes import HALF
-from fuser.ir.quantization import NVFP4
+from fuser.ir.formats import NVFP4
 from fuser.jitted import jit
 from fuser.ops.checks import check_tensor
 from fuser.quantized import QuantizedTensor

@@ -7,7 +7,8 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from fuser.ir import Fusion, Node, build, evaluate
-from fuser.ir.quantization import Parts, QuantizedFormat, quantize
+from fuser.ir.formats import Parts, QuantizedFormat
+from fuser.ir.quantization import quantize
 from fuser.tracing.table import RULES, Rule
 
 

@@ -13,7 +13,7 @@ import torch
 
 from fuser.ir.assembly import Tiling
 from fuser.ir.dtypes import FP8S
-from fuser.ir.quantization import Grouped, QuantizedFormat
+from fuser.ir.formats import Grouped, QuantizedFormat
 from fuser.ir.sparsity import Sparse24
 from fuser.schedulers.access import Access
 from fuser.schedulers.choice import Refusal, ceil_div, next_power_of_two, round_up

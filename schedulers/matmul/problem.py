@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from fuser.ir.assembly import Tiling
 from fuser.ir.errors import ScheduleError
+from fuser.ir.formats import Grouped
 from fuser.ir.node import Strided
-from fuser.ir.quantization import Grouped
 from fuser.ir.sparsity import Sparse24
 from fuser.schedulers.choice import Refusal, ceil_div, round_up
 from fuser.schedulers.segment import ALIGNMENT, Buffer, Segment, Window, copy_segment

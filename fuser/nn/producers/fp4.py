@@ -7,8 +7,8 @@ from fuser.encoded import Encoded, Encoding
 from fuser.encoded_grids import to_grids
 from fuser.ir.assembly import Tiling
 from fuser.ir.blocks import block_counts
+from fuser.ir.formats import LOGICAL_DTYPES, MXFP4, NVFP4, rounded_up
 from fuser.ir.node import Shape
-from fuser.ir.quantization import LOGICAL_DTYPES, MXFP4, NVFP4, rounded_up
 from fuser.nn.producers.source import Source
 from fuser.quantized import QuantizedTensor
 

@@ -6,7 +6,7 @@ from fuser.encoded import Encoded
 from fuser.ir.blocks import WHOLE, block_counts
 from fuser.ir.dtypes import FP8S, dtype_name
 from fuser.ir.errors import IRError
-from fuser.ir.quantization import FP8, LOGICAL_DTYPES
+from fuser.ir.formats import FP8, LOGICAL_DTYPES
 from fuser.nn.producers.source import Source
 
 

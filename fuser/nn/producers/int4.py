@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fuser.encoded import Encoded
 from fuser.ir.blocks import MAX_GROUP, WHOLE
-from fuser.ir.quantization import LOGICAL_DTYPES, UInt4
+from fuser.ir.formats import LOGICAL_DTYPES, UInt4
 from fuser.nn.producers.source import Source
 from fuser.schedulers.choice import ceil_div
 

@@ -5,7 +5,8 @@ import torch
 from fuser.encoded import Encoded
 from fuser.encoded_grids import with_usual_strides
 from fuser.ir.errors import CheckpointError, IRError
-from fuser.ir.quantization import Parts, check_parts, part_names
+from fuser.ir.formats import Parts
+from fuser.ir.quantization import check_parts, part_names
 from fuser.nn.manifest import Manifest
 from fuser.nn.producers.source import Source
 

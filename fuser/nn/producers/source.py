@@ -9,8 +9,8 @@ from torch import Tensor
 from fuser.encoded import Encoded, Encoding
 from fuser.encoded_grids import from_grids
 from fuser.ir.errors import CheckpointError
+from fuser.ir.formats import QuantizedFormat
 from fuser.ir.node import Shape
-from fuser.ir.quantization import QuantizedFormat
 from fuser.nn.checkpoint import Checkpoint, parse_json
 from fuser.quantized import QuantizedTensor
 
