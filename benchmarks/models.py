@@ -50,7 +50,7 @@ def _gigabytes(model: Decoder, caches: object) -> float:
 
 def generate() -> Report:
     """One token for each sequence, under graph replay: NVFP4 weights beside bf16 under torch.compile."""
-    plain, packed = random_decoder(SIZES), _quantized(fuser.NVFP4())
+    packed, plain = _quantized(fuser.NVFP4()), random_decoder(SIZES)
     rows: list[Row] = []
     for batch in tqdm((1, 16), "generate", leave=False):
         tokens, positions = random_prompt(SIZES, batch, 1)

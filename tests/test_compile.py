@@ -29,7 +29,7 @@ def left_to_torch(monkeypatch):
 
     def spy(graph):
         fuse(graph)
-        ops = (x.target for x in graph.nodes if isinstance(x.target, torch._ops.OpOverload) and not regions._is_view(x))
+        ops = (x.target for x in graph.nodes if isinstance(x.target, torch._ops.OpOverload) and not regions.is_view(x))
         names.update(op.overloadpacket.__name__ for op in ops)
 
     monkeypatch.setattr("fuser.compiling.backend.fuse_regions", spy)
@@ -157,6 +157,17 @@ def test_writes_to_arguments_keep_their_order():
     results = compiled(step)(*own)
     torch.testing.assert_close((results, own), (step(*args), args))
     assert results[1].data_ptr() != own[1].data_ptr()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_equal_results_and_random_numbers_stay_apart(training):
+    def function(x):
+        draws = [torch.empty_like(x).exponential_() for _ in range(2)]
+        return x * 2, (x * 2)[0], x * 2, x * (draws[0] - draws[1])
+
+    *equal, difference = compiled(function)(torch.ones(64, requires_grad=training))
+    assert len({x.data_ptr() for x in equal}) == 3
+    assert difference.all()
 
 
 def test_sizes_that_depend_on_data_stay_with_torch():

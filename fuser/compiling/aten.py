@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 from torch._decomp import get_decompositions
 
 from fuser.compiling import calls
@@ -77,3 +77,12 @@ def function_for(target: Any) -> Callable[..., Any] | None:
         return None
     name = target.overloadpacket.__name__
     return _SPELLINGS.get(name) or next((function for function in functions_named(name) if function in RULES), None)
+
+
+def is_view(node: fx.Node) -> bool:
+    return node.target in (operator.getitem, aten._unsafe_view.default) or getattr(node.target, "is_view", False)
+
+
+def is_returned(node: fx.Node, besides: fx.Node | None = None) -> bool:
+    """Whether a value leaves its graph, as itself or as a view."""
+    return any(user.op == "output" or (is_view(user) and is_returned(user)) for user in node.users.keys() - {besides})

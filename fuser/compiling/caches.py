@@ -8,6 +8,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from fuser.compiling.aten import is_returned
 from fuser.compiling.examples import SYMBOLS
 
 aten = torch.ops.aten
@@ -28,13 +29,7 @@ def _is_unobserved(old: fx.Node, new: fx.Node, copy: fx.Node) -> bool:
     """Whether the old values are only read to be updated, and the new ones are not returned."""
     readers = {x for x in old.users if x.target is not aten.sym_size.int}
     is_its_own_source = old in tree_leaves(new.args[1:])
-    return readers == {copy, new} and not is_its_own_source and not any(map(_returns, new.users.keys() - {copy}))
-
-
-def _returns(user: fx.Node) -> bool:
-    """Whether a value leaves the graph through this user of it, as itself or as a view."""
-    may_alias = not isinstance(user.target, torch._ops.OpOverload) or user.target.is_view
-    return user.op == "output" or (may_alias and any(map(_returns, user.users)))
+    return readers == {copy, new} and not is_its_own_source and not is_returned(new, besides=copy)
 
 
 def growing_sizes(graph: fx.Graph) -> set[Any]:
@@ -42,7 +37,7 @@ def growing_sizes(graph: fx.Graph) -> set[Any]:
     symbols: set[Any] = set()
     for cat in graph.find_nodes(op="call_function", target=aten.cat.default):
         old, axis = cat.args[0][0], cat.args[1] if len(cat.args) > 1 else 0
-        if old.op == "placeholder" and old.meta["val"].ndim == cat.meta["val"].ndim and any(map(_returns, cat.users)):
+        if old.op == "placeholder" and old.meta["val"].ndim == cat.meta["val"].ndim and is_returned(cat):
             length = old.meta["val"].shape[axis]
             if statically_known_true(cat.meta["val"].shape[axis] == length + 1):
                 symbols.update(free_symbols(length))

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fuser.compiling.aten import IGNORED_KEYWORDS, function_for
+from fuser.compiling.aten import IGNORED_KEYWORDS, function_for, is_view
 from fuser.compiling.caches import depends_on, growing_sizes
 from fuser.compiling.examples import example_of, is_known, key_of
 from fuser.ir.errors import FuserError
@@ -75,7 +75,7 @@ def fuse_regions(graph: fx.Graph) -> None:
     calls = set()
     for nodes in list(_runs(graph)):
         values = [x.meta["val"] for x in _inputs(nodes)]
-        if not all(map(_is_view, nodes)) and any(isinstance(x, Tensor) for x in values):
+        if not all(map(is_view, nodes)) and any(isinstance(x, Tensor) for x in values):
             key = key_of(values, _device(nodes[0]))
             calls.add((_replace(graph, nodes), key))
     graph.lint()
@@ -159,7 +159,7 @@ def _op_of(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> _Op:
     function = function_for(node.target)
     assert function
     kwargs = {name: map_arg(x, value_of) for name, x in node.kwargs.items() if name not in IGNORED_KEYWORDS}
-    orders = tuple(None if _is_view(node) else _order(x) for x in tree_leaves(node.meta["val"]))
+    orders = tuple(None if is_view(node) else _order(x) for x in tree_leaves(node.meta["val"]))
     return _Op(function, map_arg(node.args, value_of), kwargs, orders)
 
 
@@ -179,12 +179,6 @@ def _in_order(x: Tensor, order: tuple[int, ...] | None) -> Tensor:
 def _inputs(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     inside = set(nodes)
     return list(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside))
-
-
-def _is_view(node: fx.Node) -> bool:
-    return node.target in (operator.getitem, torch.ops.aten._unsafe_view.default) or getattr(
-        node.target, "is_view", False
-    )
 
 
 def _device(node: fx.Node) -> torch.device:
