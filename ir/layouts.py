@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from fuser.ir.arithmetic import Cast, Copy, Detach, Elementwise
+from fuser.ir.errors import ArgumentError
 from fuser.ir.fusion import Fusion
 from fuser.ir.node import Node, Strided, View
 from fuser.ir.views import Expand
@@ -34,6 +35,18 @@ def eager_layouts(fusion: Fusion, inputs: Mapping[Node, Strided]) -> dict[Node, 
         if node not in layouts:
             layouts[node] = eager_layout(node, [layouts[x] for x in node.inputs])
     return layouts
+
+
+def require_writable(name: str, layout: Strided) -> None:
+    """Where elements share memory, the result of an update would depend on the order of the writes."""
+    reach = 1
+    for axis in reversed(layout.order) if layout.span else ():
+        if layout.shape[axis] > 1 and layout.strides[axis] < reach:
+            raise ArgumentError(
+                f"`{name}` is updated in place, so its elements must not share memory, "
+                f"but it has shape {list(layout.shape)} and strides {list(layout.strides)}"
+            )
+        reach += (layout.shape[axis] - 1) * layout.strides[axis]
 
 
 def are_disjoint(first: Strided, second: Strided) -> bool:

@@ -11,6 +11,7 @@ from fuser.arguments import Key, TensorKey, assemble, common_device, rebuild, ru
 from fuser.encoded import Encoded
 from fuser.ir import Fusion
 from fuser.ir.errors import ArgumentError, TraceError
+from fuser.ir.layouts import require_writable
 from fuser.ir.node import Scalar, Strided
 from fuser.tracing.memory import Memory
 from fuser.tracing.symbolic import Formula, Symbolic, SymbolicFloat
@@ -30,6 +31,11 @@ class Traced:
     pack: Packer
     differentiable: Sequence[bool]
     """For each output, whether it requires a gradient."""
+
+    def __post_init__(self) -> None:
+        for position, tensor in self.tensors.items():
+            if (node := self.fusion.inputs[position]) in self.fusion.updates:
+                require_writable(node.op.label, Strided(node.shape, tensor.strides))
 
 
 def argument_names(source: Callable[..., Any] | Fusion, count: int, keywords: Sequence[str]) -> list[str]:
