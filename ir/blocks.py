@@ -17,6 +17,8 @@ WHOLE = -1
 MAX_GROUP = 256
 MAX_BLOCK = 128 * 128
 """One block of threads holds a block of elements in its registers."""
+MAX_RANK = 32
+"""Torch reduces tensors of at most 64 axes, and evaluation splits each axis in two."""
 
 _REDUCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "add": torch.sum,
@@ -69,6 +71,8 @@ class Reduce(Op):
             raise IRError(f"a reduction combines with one of {', '.join(_REDUCTIONS)}, not {self.function!r}")
         if x.dtype not in FUNCTIONS[self.function].kind.value:
             raise IRError(f"{self.label} does not work on {dtype_name(x.dtype)}, the dtype of {x}")
+        if x.ndim > MAX_RANK:
+            raise IRError(f"{self.label} takes at most {MAX_RANK} axes, but {x} has {x.ndim}")
         if fault := "it needs one size for each axis" if len(self.block) != x.ndim else block_fault(self.block):
             raise IRError(f"{self.label} cannot take {x} in blocks of {self.block}: {fault}")
         return block_counts(x.shape, self.block), x.dtype

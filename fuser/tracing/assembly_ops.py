@@ -15,7 +15,7 @@ from fuser.tracing.table import lowers
 def cat(tensors: Sequence[Node], dim: int = 0) -> Node:
     """As in torch, a tensor of shape [0] goes with any other, and only has a say in the dtype."""
     if not tensors:
-        raise IRError("cat needs at least one tensor")
+        raise IRError("cat, stack, hstack and vstack need at least one tensor")
     dtype = result_dtype(*tensors)
     pieces = [in_dtype(x, dtype) for x in tensors if x.shape != (0,)]
     if not pieces:

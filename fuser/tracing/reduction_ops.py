@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 
 from fuser.ir import Node, build
-from fuser.ir.build import cast, elementwise, find_axis
+from fuser.ir.build import Operand, cast, elementwise, find_axis
 from fuser.ir.dtypes import FLOATS, compute_dtype, dtype_name
 from fuser.ir.errors import IRError
 from fuser.tracing.elementwise_ops import add, div, mul, sub, where
@@ -178,14 +178,17 @@ def _dispersion(
     unbiased: bool = True,
     keepdim: bool = False,
     *,
-    correction: float | None = None,
+    correction: Operand | None = None,
 ) -> Node | tuple[Node, Node]:
     if isinstance(dim, bool):  # As in `x.var(False)`.
         return _dispersion(name, input, unbiased=dim)
     axes = Axes.of(name, input, dim)
     x, dtype = axes.floats()
     squares, centre = _moments(axes, x)
-    variance = div(squares, max(axes.count - (unbiased if correction is None else correction), 0))
+    if isinstance(correction, Node):
+        variance = div(squares, elementwise("relu", sub(axes.count, correction, dtype=torch.float64)))
+    else:
+        variance = div(squares, max(axes.count - (unbiased if correction is None else correction), 0))
     result = root(variance, dtype) if name.startswith("std") else elementwise("relu", variance, dtype=dtype)
     result = axes.dropped(result, keepdim)
     return (result, axes.dropped(unrounded(centre, dtype), keepdim)) if name.endswith("mean") else result

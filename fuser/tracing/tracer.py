@@ -94,6 +94,8 @@ class Tracer(TorchFunctionMode):
             return self._without_rule(func, name, args, kwargs)
         if func is torch.Tensor.contiguous and args[0].is_contiguous(**kwargs):
             return args[0]
+        if name == "ravel":  # Unlike `flatten`, it copies whatever is not row-major.
+            args, kwargs = [self.__torch_function__(torch.Tensor.contiguous, types, [*args, *kwargs.values()])], {}
         rule, destination = RULES[func], kwargs.pop("out", None)
         if kwargs.pop("inplace", False) or rule.in_place:
             destination = args[0]
@@ -106,6 +108,8 @@ class Tracer(TorchFunctionMode):
             return self._wrap(node, sources) if place is None else self._overwrite(place, node, name, sources)
 
         if isinstance(result, tuple):
+            if destination and [x.dtype for x in destination] != [x.dtype for x in result]:
+                raise IRError(f"{name} needs the tensors of `out` to have the dtypes of its results, {result}")
             return assemble(type(result), (), list(map(deliver, result, destination or [None] * len(result))))
         return deliver(result, destination)
 
