@@ -16,7 +16,10 @@ from fuser.ir.views import Broadcast, Expand, Permute, Reshape, Slice
 
 Operand: TypeAlias = Node | Number
 
-_ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "mul": "bitwise_and", "minimum": "bitwise_and"}
+_ON_BOOLS = {
+    **dict.fromkeys(("add", "maximum", "fmax", "clamp_min"), "bitwise_or"),
+    **dict.fromkeys(("mul", "minimum", "fmin", "clamp_max"), "bitwise_and"),
+}
 _EXACT_ON_INTEGERS = ("floor", "ceil", "round", "trunc")
 
 
@@ -31,6 +34,11 @@ def constant(value: Number, dtype: torch.dtype) -> Node:
 def iota(length: int) -> Node:
     """The int64 values 0, 1, ... up to `length`."""
     return Node(Iota(length))
+
+
+def is_number(x: Operand) -> bool:
+    """Whether `x` is a Python number, be it fixed in the fusion or an argument."""
+    return not isinstance(x, Node) or isinstance(x.op, Scalar)
 
 
 def result_dtype(*operands: Operand) -> torch.dtype:
@@ -55,7 +63,7 @@ def elementwise(name: str, *operands: Operand, dtype: torch.dtype | None = None)
     if function.signature:
         dtype = function.signature[-1]
     dtype = dtype or result_dtype(*(operands[1:] if name == "where" else operands))
-    if function.compares and not any(isinstance(x, Node) and not isinstance(x.op, Scalar) for x in operands):
+    if function.compares and all(map(is_number, operands)):
         dtype = torch.float64  # Python compares its own floats in full.
     if not dtype.is_floating_point:
         if name in _EXACT_ON_INTEGERS:

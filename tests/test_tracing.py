@@ -249,3 +249,28 @@ def test_the_irs_ops_work_outside_a_fusion():
 
 def test_meta_tensors_give_shapes():
     assert fuser.jit(F.linear)(meta(3, 5, 8), meta(7, 8)).shape == (3, 5, 7)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_parameter_has_no_say_in_the_dtype_and_keeps_its_precision(dtype, shape):
+    def program(x, s):
+        results = [x.addcmul(x, x, value=s), F.hardtanh(x, -s, s), torch.add(x, s, alpha=s)]
+        return [*results, x.lerp(x * x, s), x.lerp(x * x, 0.7)] if x.is_floating_point() else results
+
+    x, tolerances = torch.full(shape, 3, dtype=dtype), {"rtol": 1e-14, "atol": 0} if dtype == torch.float64 else {}
+    torch.testing.assert_close(fuser.jit(program)(x, 2.3), program(x, 2.3), **tolerances)
+
+
+def test_memory_formats():
+    def program(x):
+        last = torch.channels_last
+        return x.contiguous(memory_format=last), x.half(memory_format=last), x.to(x, False, True, memory_format=last)
+
+    x = torch.randn(2, 3, 4, 5)
+    torch.testing.assert_close(fuser.jit(program)(x), program(x), check_stride=True)
+
+
+def test_updates_of_overlapping_elements_are_refused_on_the_cpu_too():
+    with pytest.raises(fuser.ArgumentError, match="`x` is updated in place, so its elements must not share memory"):
+        fuser.jit(lambda x: x.add_(1))(torch.zeros(4).unfold(0, 2, 1))

@@ -12,7 +12,7 @@ import torch
 from fuser.ir import Node, build
 from fuser.ir.build import Operand, find_axis, result_dtype
 from fuser.ir.errors import IRError, TraceError
-from fuser.tracing.elementwise_ops import add, mul, scaled
+from fuser.tracing.elementwise_ops import add, clone, mul, one_value, scaled
 from fuser.tracing.table import lowers
 
 views = partial(lowers, in_place=False)
@@ -24,20 +24,33 @@ def sizes_of(args: Sequence[Any], named: Sequence[int] | None = None) -> tuple[i
     return tuple(map(operator.index, sizes))
 
 
+def _axis_or_zero(dim: int, x: Node) -> int:
+    """Torch lets a 0-d tensor count as having one axis."""
+    return find_axis(dim, x, extra=not x.ndim)
+
+
 @views("transpose swapaxes swapdims")
 def transpose(input: Node, dim0: int, dim1: int) -> Node:
-    order, (i, j) = list(range(input.ndim)), (find_axis(dim, input) for dim in (dim0, dim1))
-    order[i], order[j] = j, i
-    return build.permute(input, order)
+    i, j = (_axis_or_zero(dim, input) for dim in (dim0, dim1))
+    return build.permute(input, ({i: j, j: i}.get(axis, axis) for axis in range(input.ndim)))
+
+
+@views("t H")
+def transposed_matrix(input: Node) -> Node:
+    if input.ndim > 2:
+        raise IRError(f"t and H need at most 2 axes, but got {input}; use mT or transpose")
+    return transpose(input, 0, -1)
 
 
 @views("movedim moveaxis")
 def movedim(input: Node, source: int | Sequence[int], destination: int | Sequence[int]) -> Node:
-    sources, places = ([find_axis(axis, input) for axis in sizes_of([axes])] for axes in (source, destination))
+    sources, places = ([_axis_or_zero(axis, input) for axis in sizes_of([axes])] for axes in (source, destination))
+    if not len(sources) == len(set(sources)) == len(places) == len(set(places)):
+        raise IRError(f"movedim of {input} needs as many distinct places as axes, but got {destination} for {source}")
     order = [axis for axis in range(input.ndim) if axis not in sources]
-    for place, axis in sorted(zip(places, sources, strict=False)):
+    for place, axis in sorted(zip(places, sources, strict=True)):
         order.insert(place, axis)
-    return build.permute(input, order)
+    return build.permute(input, order[: input.ndim])
 
 
 @views("unsqueeze")
@@ -49,7 +62,9 @@ def unsqueeze(input: Node, dim: int) -> Node:
 @views("squeeze")
 def squeeze(input: Node, *args: Any, dim: int | Sequence[int] | None = None) -> Node:
     given = args if dim is None else [dim]
-    axes = [find_axis(axis, input) for axis in sizes_of(given)] if given and input.ndim else range(input.ndim)
+    axes = [_axis_or_zero(axis, input) for axis in sizes_of(given)] if given else range(input.ndim)
+    if len(set(axes)) < len(axes):
+        raise IRError(f"squeeze of {input} is given an axis twice: {list(axes)}")
     return build.reshape(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
 
 
@@ -83,19 +98,12 @@ def select(input: Node, dim: int, index: int) -> Node:
     return squeeze(narrow(input, dim, index, 1), dim)
 
 
-@lowers("clone")
-def clone(input: Node, *, memory_format: torch.memory_format = torch.preserve_format) -> Node:
-    if memory_format not in (torch.preserve_format, torch.contiguous_format):
-        raise TraceError(f"clone does not support {memory_format}")
-    return build.copy(input, contiguous=memory_format == torch.contiguous_format)
-
-
 views("reshape view")(lambda input, *args, shape=None, size=None: build.reshape(input, sizes_of(args, shape or size)))
 views("reshape_as view_as")(lambda input, other: build.reshape(input, other.shape))
 views("expand broadcast_to")(lambda input, *args, size=None: build.expand(input, sizes_of(args, size)))
 views("expand_as")(lambda input, other: build.expand(input, other.shape))
 views("permute")(lambda input, *args, dims=None: build.permute(input, sizes_of(args, dims)))
-views("T t H")(lambda input: build.permute(input, reversed(range(input.ndim))))
+views("T")(lambda input: build.permute(input, reversed(range(input.ndim))))
 views("mT mH")(lambda input: transpose(input, -2, -1))
 views("detach data")(lambda input: build.detach(input))
 views("contiguous")(lambda input, memory_format=torch.contiguous_format: clone(input, memory_format=memory_format))
@@ -149,11 +157,12 @@ def index(input: Node, key: Any) -> Node:
     return input
 
 
-@lowers("copy_ fill_")
+@lowers("copy_")
 def overwrite(input: Node, value: Operand, non_blocking: bool = False) -> Node:
     return full(input.shape, value, dtype=input.dtype)
 
 
+lowers("fill")(lambda input, value: overwrite(input, one_value("fill", value)))
 lowers("zero_")(lambda input: overwrite(input, 0))
 
 
@@ -195,7 +204,17 @@ def arange(
     start, end = (0, start) if end is None else (start, end)
     if any(isinstance(x, Node) for x in (start, end, step)) or step == 0:
         raise TraceError("arange decides a shape, so it needs ints or fixed floats, and a step other than 0")
-    natural = result_dtype(start, end, step)
-    values = build.iota(math.ceil((end - start) / step))
-    values = scaled(build.cast(values, torch.float64) if natural.is_floating_point else values, step)
-    return build.cast(add(values, start) if start else values, dtype or natural)
+    if not math.isfinite(end - start) or not (end - start) * step >= 0:
+        raise IRError(f"arange cannot get from {start} to {end} in steps of {step}")
+    dtype = dtype or result_dtype(start, end, step)
+    # For a dtype of integers torch truncates the start and the step. Only for int64 does it do so before counting.
+    if dtype == torch.int64:
+        if not int(step):
+            raise IRError(f"arange of int64 needs a step of at least 1 in size, not {step}")
+        values = build.iota(len(range(int(start), int(end), int(step))))
+    else:
+        values = build.iota(math.ceil((end - start) / step))
+    if not dtype.is_floating_point:
+        start, step = int(start), int(step)
+    values = scaled(build.cast(values, torch.float64) if result_dtype(start, step).is_floating_point else values, step)
+    return build.cast(add(values, start) if start else values, dtype)
