@@ -51,6 +51,11 @@ def _codecs(names: str, *signature: torch.dtype, instructions: int) -> dict[str,
     }
 
 
+def _remainder(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Torch's vectorised CPU code gives NaN where the quotient overflows, which one of float32s cannot in float64."""
+    return torch.remainder(a.double(), b.double()).float() if a.dtype == torch.float32 else torch.remainder(a, b)
+
+
 FUNCTIONS = {
     **_from_torch("exp exp2 sqrt rsqrt reciprocal sigmoid", 1, Kind.FLOAT, instructions=8),
     **_from_torch("expm1 log log2 log1p sin cos tanh erf", 1, Kind.FLOAT, instructions=24),
@@ -59,7 +64,8 @@ FUNCTIONS = {
     **_from_torch("pow", 2, Kind.FLOAT, instructions=60),
     **_from_torch("neg abs relu", 1, Kind.NUMERIC),
     **_from_torch("add sub mul maximum minimum fmax fmin clamp_min clamp_max", 2, Kind.NUMERIC),
-    **_from_torch("floor_divide remainder", 2, Kind.NUMERIC, instructions=40),
+    **_from_torch("floor_divide", 2, Kind.NUMERIC, instructions=40),
+    "remainder": Function(2, Kind.NUMERIC, _remainder, instructions=40),
     **_from_torch("bitwise_not", 1, Kind.BITWISE),
     **_from_torch("bitwise_and bitwise_or bitwise_xor", 2, Kind.BITWISE),
     **_from_torch("eq ne lt le gt ge", 2, Kind.ANY, compares=True),
