@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from fuser.ir import Node
 from fuser.ir.assembly import Concatenate, Pad
-from fuser.ir.errors import ArgumentError
 from fuser.ir.layouts import are_disjoint, frame_of
 from fuser.ir.node import Strided
 from fuser.ir.views import Permute, Reshape
@@ -28,7 +27,7 @@ class Updates:
     """The writes to a fusion's arguments. They go straight there if that is safe, and otherwise by way of copies."""
 
     def __init__(self, updates: Mapping[Node, Node], arguments: Mapping[Node, Buffer]) -> None:
-        wholes = [Store(value, _whole(_writable(arguments[x])), "an update") for x, value in updates.items() if x.numel]
+        wholes = [Store(value, _whole(arguments[x]), "an update") for x, value in updates.items() if x.numel]
         pieces = (piece for whole in wholes for piece in _pieces(whole, arguments))
         self._pieces = [piece for piece in pieces if piece.value.numel and not _puts_back(piece, arguments)]
 
@@ -115,15 +114,3 @@ def _unpadded(store: Store, buffers: Mapping[Node, Buffer]) -> Store:
 
 def _are_apart(first: Window, second: Window) -> bool:
     return not any(x.pitch or x.padding for x in (first, second)) and are_disjoint(first.layout, second.layout)
-
-
-def _writable(buffer: Buffer) -> Buffer:
-    layout, reach = frame_of(buffer.layout), 1
-    for axis in reversed(layout.order):
-        if layout.shape[axis] > 1 and layout.strides[axis] < reach:
-            raise ArgumentError(
-                f"`{buffer.name}` is updated in place, so its elements must not share memory, "
-                f"but it has shape {list(layout.shape)} and strides {list(buffer.layout.strides)}"
-            )
-        reach += (layout.shape[axis] - 1) * layout.strides[axis]
-    return buffer

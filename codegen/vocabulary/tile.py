@@ -100,12 +100,18 @@ def _arithmetic(on_floats: str, on_signed: str, on_unsigned: str, reflected: boo
     return method
 
 
+def _compare_floats(symbol: str, a: ir.Value, b: ir.Value) -> ir.Value:
+    """NVVM takes a constant 0 / 0 to equal itself, so a value is tested for NaN and not compared with itself."""
+    if a is b and symbol in ("!=", "==", "<=", ">="):
+        symbol, b = "uno" if symbol == "!=" else "ord", a.type(0)
+    return (llvm().fcmp_unordered if symbol == "!=" else llvm().fcmp_ordered)(symbol, a, b)
+
+
 def _comparison(symbol: str) -> Callable[..., Any]:
     def method(self: Tile, other: Operand) -> Tile:
         if self.format.category is Category.STORAGE:
             raise TypeError(f"{self.format} cannot be compared; convert the tile first")
-        on_floats = llvm().fcmp_unordered if symbol == "!=" else llvm().fcmp_ordered
-        chosen = {Category.FLOAT: on_floats, Category.SIGNED: llvm().icmp_signed}
+        chosen = {Category.FLOAT: _compare_floats, Category.SIGNED: llvm().icmp_signed}
         compare = chosen.get(self.format.category, llvm().icmp_unsigned)
         return each(lambda a, b: compare(symbol, a, b), self, other, format=PRED)
 

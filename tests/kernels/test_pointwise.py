@@ -140,3 +140,7 @@ def test_many_tensors_do_not_share_one_kernel(device):
     doubled = fuser.jit(lambda xs: [x * 2 for x in xs])
     assert 1 < len(doubled.plan(xs).kernels) < 8
     torch.testing.assert_close(doubled(xs), doubled.source(xs))
+
+
+def test_a_constant_nan_is_not_equal_to_itself(device):
+    check(lambda x: (torch.zeros_like(x) / 0).isnan(), randn(device, 8), exact=True)
