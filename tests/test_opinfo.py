@@ -7,6 +7,7 @@ call in every dtype, both ways. THOROUGH=50 does too, but draws only 50 of each 
 import collections
 import dataclasses
 import functools
+import itertools
 import os
 import random
 import re
@@ -14,10 +15,13 @@ from collections.abc import Callable
 
 import pytest
 import torch
+from functorch.compile import aot_function, nop
 from hypothesis import settings
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 import fuser
+from fuser.compiling.aten import DECOMPOSITIONS
+from fuser.compiling.backend import compile_graph
 from fuser.ir.dtypes import DTYPES
 from fuser.tracing.table import RULES, functions_named
 from tests.helpers import in_float64
@@ -252,3 +256,41 @@ def test_through_torch(name):
 @pytest.mark.parametrize("name", OPS if THOROUGH else random.Random(0).sample(sorted(OPS), 10))
 def test_through_kernels(device, name):
     check_all(sample_calls(name, None if THOROUGH == "all" else int(THOROUGH or 2), every_spelling=False), device)
+
+
+def through_aten(op, sample, compiler):
+    """The results and gradients of a sample's ATen graphs."""
+    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    tensors = {
+        i: x.detach().clone().requires_grad_(x.requires_grad) for i, x in enumerate(leaves) if torch.is_tensor(x)
+    }
+
+    def call(given):
+        args, kwargs = tree_unflatten([given.get(i, leaf) for i, leaf in enumerate(leaves)], structure)
+        return tensors_in(op(*args, **kwargs))
+
+    torch.manual_seed(0)
+    results = aot_function(call, compiler, decompositions=DECOMPOSITIONS, keep_inference_input_mutations=True)(tensors)
+    if losses := [(x * torch.randn(x.shape)).real.sum() for x in results if x.requires_grad]:
+        sum(losses).backward()
+    return results, tensors, [x.grad for x in tensors.values()]
+
+
+@pytest.mark.parametrize(
+    "op",
+    [op for op in op_db if "empty" not in op.name and (THOROUGH or op.name.startswith("nn.functional"))],
+    ids=lambda op: op.full_name,
+)
+def test_through_the_backend(op):
+    """Any op may decompose into ones that fuser has. ATen's signatures are not always those of torch's functions."""
+    if not op.supports_dtype(torch.float32, "cpu"):
+        pytest.skip("it takes no float32")
+    found = op.sample_inputs_func(op, "cpu", torch.float32, op.supports_autograd)
+    for sample in list(itertools.islice(found, 60))[:: -1 if THOROUGH else -60]:
+        try:
+            expected = through_aten(op, sample, nop)
+        except Exception as error:
+            pytest.skip(f"torch cannot trace it: {type(error).__name__}")
+        torch.testing.assert_close(
+            through_aten(op, sample, compile_graph), expected, rtol=1e-3, atol=1e-3, equal_nan=True
+        )

@@ -15,7 +15,7 @@ from fuser.compiling.caches import update_in_place
 from fuser.compiling.regions import fuse_regions
 
 
-def _compile(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """For a forward graph or a backward one."""
     _merge_repeats(module.graph)
     update_in_place(module.graph)
@@ -41,7 +41,7 @@ def _merge_repeats(graph: fx.Graph) -> None:
 
 
 backend = aot_autograd(
-    fw_compiler=_compile,
+    fw_compiler=compile_graph,
     decompositions=DECOMPOSITIONS,
     partition_fn=config.patch(cse=False)(min_cut_rematerialization_partition),
     keep_inference_input_mutations=True,
