@@ -80,13 +80,13 @@ def copied(tree, device):
     memories = {}
 
     def copy(x):
-        if isinstance(x, str | torch.device) and str(x) == "cpu":
+        if isinstance(x, str | torch.device) and str(x).startswith(("cpu", "cuda")):  # With a GPU, samples name both.
             return device
         if not isinstance(x, torch.Tensor):
             return x
         storage = x.untyped_storage()
         if storage not in memories:
-            memories[storage] = torch.empty(0, dtype=torch.uint8).set_(storage).to(device, copy=True).untyped_storage()
+            memories[storage] = x.new_empty(0, dtype=torch.uint8).set_(storage).to(device, copy=True).untyped_storage()
         return x.new_empty(0, device=device).set_(memories[storage], x.storage_offset(), x.shape, x.stride())
 
     return tree_map(copy, tree)
