@@ -46,7 +46,8 @@ def binary_for(recipe: Recipe) -> Binary:
 
 def fill(recipes: Iterable[Recipe]) -> None:
     """Compile those that the cache lacks on every core. Compiling is mostly Python, so that takes processes."""
-    missing = [recipe for key, recipe in {repr(x): x for x in recipes}.items() if not load("kernel", key)]
+    distinct = {repr(recipe): recipe for recipe in recipes}
+    missing = [recipe for key, recipe in distinct.items() if not os.access(_path("kernel", key), os.R_OK)]
     workers = min(len(missing), len(os.sched_getaffinity(0)))
     if workers < 2 or len(missing) < FEWEST_TO_FORK or multiprocessing.current_process().daemon:
         return
