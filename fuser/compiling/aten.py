@@ -41,28 +41,22 @@ def _scatter(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return scatter
 
 
-def _to_copy(x: Tensor, *, memory_format: Any = None, **options: Any) -> Tensor:
-    return x.to(**options, copy=True)
-
-
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     """SELU and CELU come as this. The third parameter of `F.elu` is `inplace`."""
     return scale * torch.where(x > 0, x, F.elu(x * input_scale, alpha))
 
 
 _SPELLINGS: dict[str, Callable[..., Any]] = {
-    "_to_copy": _to_copy,
+    "_to_copy": lambda x, **options: x.to(**options, copy=True),
     "_softmax": lambda x, dim, widens: x.softmax(dim, torch.float32 if widens else None),
     "_log_softmax": lambda x, dim, widens: x.log_softmax(dim, torch.float32 if widens else None),
     **dict.fromkeys(["view", "_unsafe_view"], torch.reshape),
     "alias": lambda x: x,
-    "clone": lambda x, memory_format=None: x.clone(),
     "elu": _elu,
     "slice": _slice,
     "slice_scatter": _scatter(_slice),
     "select_scatter": _scatter(torch.select),
     "copy": lambda x, source, non_blocking=False: x.clone().copy_(source),
-    "fill": lambda x, value: x.clone().fill_(value),
     "split_with_sizes": torch.split,
     "constant_pad_nd": lambda x, pad, value=0: F.pad(x, pad, value=value),
     "linalg_vector_norm": torch.linalg.vector_norm,
