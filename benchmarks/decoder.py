@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
         return self.width // self.heads
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     low, high = x.chunk(2, -1)
     return x * cos + torch.cat([-high, low], -1) * sin
 
@@ -39,7 +39,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, cache: list[Tensor] | None) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, self.head)).transpose(1, 2).split(self.heads, 1)
-        q, k, mask = _rotated(q, cos, sin), _rotated(k, cos, sin), None
+        q, k, mask = rotated(q, cos, sin), rotated(k, cos, sin), None
         if cache:
             k, v = (old.index_copy_(2, positions, new) for old, new in zip(cache, (k, v), strict=True))
             mask = torch.arange(k.shape[2], device=x.device) <= positions[:, None]

@@ -88,7 +88,7 @@ def _bind_gemv(scheduled: ScheduledGemv) -> Launch:
 
 def _bind_tiles(scheduled: ScheduledTiles) -> Launch:
     segment, design = scheduled.segment, scheduled.design
-    arguments = _addressed(segment.reads | segment.writes, (*design.program.reads, *design.program.writes))
+    arguments = _addressed(segment.reads | segment.writes, design.program.accesses)
     arguments |= _numbers(segment) | _sizes(segment, scheduled.tile_counts) | {"wave": Fixed(U32, scheduled.wave)}
     arguments["inverse"] = Fixed(U64, ceil_div(2**63, scheduled.tile_counts[-1]))
     if design.axis is not None and design.streams:

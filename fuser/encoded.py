@@ -106,13 +106,18 @@ def require_writable(x: Encoded) -> None:
         raise ArgumentError(f"a slice of a {type(x).__name__} is a copy, so a write to it would not reach the whole")
 
 
+def plain_tensor(name: str, x: object) -> torch.Tensor:
+    """While tracing, a float argument is a tensor too."""
+    if not isinstance(x, torch.Tensor) or isinstance(x, Encoded | float):
+        raise ArgumentError(f"`{name}` must be a plain tensor, not {x.__class__.__name__}")
+    return x
+
+
 def plain_parts(given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """A caller's parts, checked to be plain tensors on one device, and out of autograd's reach."""
     first = next(iter(given))
     for name, part in given.items():
-        if not isinstance(part, torch.Tensor) or isinstance(part, Encoded | float):
-            raise ArgumentError(f"`{name}` must be a plain tensor, not {part.__class__.__name__}")
-        if part.device != given[first].device:
+        if plain_tensor(name, part).device != given[first].device:
             raise ArgumentError(f"`{first}` is on {given[first].device}, but `{name}` is on {part.device}")
     return {name: part.detach() if part.requires_grad else part for name, part in given.items()}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fuser.encoded import Encoded, Encoding
 from fuser.ir.assembly import Tiling
 from fuser.ir.blocks import WHOLE, block_counts
-from fuser.ir.compression import as_bits, padded
+from fuser.ir.compression import as_bits, padded, tiled_metadata
 from fuser.ir.formats import FP8, NVFP4, Grouped, Parts, QuantizedFormat, Scaled, group_major_strides
 from fuser.ir.node import Shape
 from fuser.ir.sparsity import Sparse24, values_format
@@ -59,9 +59,7 @@ def from_grids(encoding: Encoding, grids: dict[str, Tensor]) -> Encoded:
         tiled.view(-1)[places] = scale[: places.shape[0], : places.shape[1]]
         parts["scale"] = tiled.view(parts["scale"].dtype)
     if isinstance(format, Sparse24):
-        axes, order, metadata = format.metadata_axes(shape), format.matrix_order, parts["metadata"]
-        in_tiles = metadata.view([axes[axis] for axis in order.order]).permute(order.inverse.order)
-        parts["metadata"] = in_tiles.contiguous().view(metadata.shape)
+        parts["metadata"] = tiled_metadata(parts["metadata"], format, shape)
     return encoding.wrap(with_usual_strides(format, parts))
 
 

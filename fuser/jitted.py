@@ -20,7 +20,7 @@ from fuser.ir import Fusion
 from fuser.ir.errors import ArgumentError, ScheduleError
 from fuser.ir.node import Strided
 from fuser.plan import Plan
-from fuser.runtime.devices import default_target, simulated_target
+from fuser.runtime.devices import default_target, has_kernels, simulated_target
 from fuser.runtime.program import Program, allows_tf32
 from fuser.schedulers import Schedule, Target
 from fuser.schedulers.planner import Pins, schedule_fusion
@@ -87,8 +87,9 @@ class Jitted:
     def recipes(self, key: Key) -> list[Recipe]:
         """Of the kernels that a call with positional arguments like these will need."""
         traced = trace(self.source, key, ())
-        has_kernels = _has_kernels(traced.device, simulated_target.get())
-        return self._plan(traced, default_target(traced.device), allows_tf32()).recipes if has_kernels else []
+        if not has_kernels(traced.device, simulated_target.get()):
+            return []
+        return self._plan(traced, default_target(traced.device), allows_tf32()).recipes
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
@@ -122,13 +123,9 @@ class Jitted:
     def _prepare(self, key: Key, keywords: Sequence[str], simulated: Target | None, *settings: object) -> Program:
         """`settings` are those of torch that tracing reads for itself. They are only here to be part of the key."""
         traced = trace(self.source, key, keywords)
-        if _has_kernels(traced.device, simulated):
+        if has_kernels(traced.device, simulated):
             return Program(traced, functools.partial(self._plan, traced, default_target(traced.device)))
         return Program(traced, None)
-
-
-def _has_kernels(device: torch.device, simulated: Target | None) -> bool:
-    return device.type == "cuda" or (simulated is not None and device.type == "cpu")
 
 
 def _autocast_state() -> object:

@@ -32,9 +32,13 @@ def compress(a: torch.Tensor, format: Sparse24, prune: bool = False, transposed:
 
     rows, pitch = format.metadata_shape(a.shape)
     low, high = padded(nibbles.byte(), (rows, 2 * pitch)).view(rows, pitch, 2).unbind(-1)
-    axes, order = format.metadata_axes(a.shape), format.matrix_order
-    metadata = (low + 16 * high).view([axes[axis] for axis in order.order]).permute(order.inverse.order)
-    return Compressed(values.view(a.dtype), metadata.contiguous().view(rows, pitch))
+    return Compressed(values.view(a.dtype), tiled_metadata(low + 16 * high, format, a.shape))
+
+
+def tiled_metadata(grid: torch.Tensor, format: Sparse24, shape: tuple[int, ...]) -> torch.Tensor:
+    """From the order of the matrix's own rows and columns to the one that metadata is stored in."""
+    axes, order = format.metadata_axes(shape), format.matrix_order
+    return grid.view([axes[axis] for axis in order.order]).permute(order.inverse.order).contiguous().view(grid.shape)
 
 
 def survivors(a: torch.Tensor, format: Sparse24) -> torch.Tensor:

@@ -13,8 +13,10 @@ from tqdm import tqdm
 import fuser
 from benchmarks import rows
 from benchmarks.calibrate.fitting import Loss, Record, Sample, shortlist
+from benchmarks.decoder import rotated
 from benchmarks.harness import copies, in_parallel, replayed
-from benchmarks.quantizers import SHAPE, TENSOR_SCALE, add_norm, in_memory
+from benchmarks.quantizers import SHAPE, TENSOR_SCALE, add_norm
+from fuser.arguments import in_memory
 from fuser.schedulers.tiles import ScheduledTiles, TileSchedule
 from fuser.schedulers.tiles.cost import RATES as RATES
 from fuser.schedulers.tiles.cost import estimate
@@ -37,9 +39,7 @@ FORMATS = {
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    heads = x.unflatten(1, (-1, 128))
-    low, high = heads.chunk(2, -1)
-    return heads * cos[:128] + torch.cat([-high, low], -1) * sin[:128]
+    return rotated(x.unflatten(1, (-1, 128)), cos[:128], sin[:128])
 
 
 def _quantized(x: Tensor, format: str) -> Tensor:

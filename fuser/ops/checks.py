@@ -5,7 +5,7 @@ from types import EllipsisType
 
 import torch
 
-from fuser.encoded import Encoded
+from fuser.encoded import plain_tensor
 from fuser.ir.dtypes import dtype_name
 from fuser.ir.errors import ArgumentError
 
@@ -14,8 +14,7 @@ Pattern = Sequence[int | str | EllipsisType]
 
 
 def check_tensor(name: str, x: object, dtypes: Sequence[torch.dtype], shapes: Sequence[Pattern]) -> torch.Tensor:
-    if not isinstance(x, torch.Tensor) or isinstance(x, Encoded | float):
-        raise ArgumentError(f"`{name}` must be a plain tensor, not {x.__class__.__name__}")
+    x = plain_tensor(name, x)
     if x.dtype not in dtypes:
         raise ArgumentError(f"`{name}` must be {' or '.join(map(dtype_name, dtypes))}, not {dtype_name(x.dtype)}")
     if not any(_matches(x.shape, pattern) for pattern in shapes):

@@ -12,14 +12,14 @@ from fuser.codegen.binding import Launch
 from fuser.codegen.compressor_binding import bind_compressor
 from fuser.codegen.ptxas import Binary
 from fuser.codegen.recipe import Entry, Recipe
-from fuser.encoded import Encoded
+from fuser.encoded import plain_tensor
 from fuser.ir import compression
 from fuser.ir.errors import ArgumentError, TraceError
 from fuser.ir.node import Strided
 from fuser.ir.sparsity import Sparse24
 from fuser.jitted import MAX_PROGRAMS, jit
 from fuser.runtime.cache import binary_for
-from fuser.runtime.devices import default_target, simulated_target
+from fuser.runtime.devices import default_target, has_kernels, simulated_target
 from fuser.runtime.launcher import Launcher, packed_launch
 from fuser.schedulers import Target
 from fuser.schedulers.compressor import CHUNK, CompressorDesign
@@ -39,9 +39,7 @@ def compress_sm90(a: Tensor, block_k: int, transposed: bool = False, check: bool
     if torch.compiler.is_compiling():
         return torch.ops.fuser.compress_sm90(a, block_k, transposed, check)
     refuse_tracing("compress_sm90")
-    if not isinstance(a, Tensor) or isinstance(a, Encoded):
-        raise ArgumentError(f"`a` must be a plain tensor, not {type(a).__name__}")
-    return compress(a, block_k, transposed, check)
+    return compress(plain_tensor("a", a), block_k, transposed, check)
 
 
 def refuse_tracing(name: str) -> None:
@@ -99,7 +97,7 @@ class Compressor:
         self.design = CompressorDesign.choose(format, transposed, prune, access, length)
 
         self._has_work, self._launcher = a.device.type != "meta" and 0 not in shape, None
-        if self._has_work and (a.device.type == "cuda" or (simulated and a.device.type == "cpu")):
+        if self._has_work and has_kernels(a.device, simulated):
             target = default_target(a.device)
             launch = bind_compressor(self.design, layout, check, target)
             binary = binary_for(Recipe(self.design, Entry.of(launch), target))

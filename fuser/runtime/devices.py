@@ -24,6 +24,11 @@ def simulate(target: str | Target = "h100") -> Iterator[None]:
         simulated_target.reset(token)
 
 
+def has_kernels(device: torch.device, simulated: Target | None) -> bool:
+    """Whether calls on this device run kernels. Any others are evaluated through torch."""
+    return device.type == "cuda" or (simulated is not None and device.type == "cpu")
+
+
 @functools.cache
 def target_of(device: torch.device) -> Target:
     """A GPU's own sizes. Its rates come from the known target that is most like it."""

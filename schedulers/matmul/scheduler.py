@@ -254,7 +254,7 @@ def _orient(problem: Problem, swap: bool, target: Target, pins: MatmulSchedule) 
         if x.is_dense and is_mappable(window)
     )
     groups = [next_power_of_two(segment.shape[-1]) if size == WHOLE else size for _, size in program.folds]
-    group = max([*groups, *(x.block[1] for x in (*program.reads, *program.writes))])
+    group = max([*groups, *(x.block[1] for x in program.accesses)])
     lines = factor_lines(segment, [0] * (products if swap else 1) + [1] * products)
     factors = tuple(tuple(Access.of(name, x, is_write=False) for name, x in own.items()) for own in lines)
     weight = segment.codings[name].format if (name := weight_of(segment)) else None

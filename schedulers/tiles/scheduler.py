@@ -147,7 +147,7 @@ def work_of(problem: Problem) -> Work:
     early = {x for node in nodes for x in nx.ancestors(graph, node)}
     return Work(
         (_bucket(math.prod(batch)), rows if is_held[0] else _bucket(rows), columns if is_width else _bucket(columns)),
-        (*program.reads, *program.writes),
+        program.accesses,
         len(program.reads),
         frozenset(x.op.label for x in body.inputs if nodes and x not in early),
         program.folds,
@@ -182,7 +182,7 @@ def _instructions(program: TileProgram) -> tuple[tuple[tuple[int, ...], int], ..
             else spans.get(node.op.label, operands)
         )
         counts[operands] += instructions_of(node)
-    counts.update(x.spans for x in (*program.reads, *program.writes) if x.dtype.itemsize < 4)
+    counts.update(x.spans for x in program.accesses if x.dtype.itemsize < 4)
     return tuple(sorted(counts.items()))
 
 

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 
 import fuser
+from fuser.arguments import in_memory
 from tests.helpers import without_kernels
 from tests.programs import Program
 
@@ -17,10 +18,6 @@ def assert_same_values(results, expected):
     for result, reference in zip(in_memory(results), in_memory(expected), strict=True):
         assert result.dtype == reference.dtype
         torch.testing.assert_close(result.cpu().double(), reference.double(), rtol=0, atol=0, equal_nan=True)
-
-
-def in_memory(tensors):
-    return [y for x in tensors for y in (x.parts.values() if isinstance(x, fuser.QuantizedTensor) else [x])]
 
 
 @settings(max_examples=250)
